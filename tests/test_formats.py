@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 import shardwise
-from tests.support.runs import ROOT
+from orchestrator.checkpoint.history import History
+from orchestrator.errors import UserError
+from tests.support.runs import ROOT, Case
 
 FIXTURES = ROOT / "tests" / "fixtures"
 
@@ -25,3 +27,32 @@ def test_an_edited_table_of_exact_ids_and_its_saved_file_of_version_1_read_the_s
     store.load("copy", tmp_path / "store" / "t.parquet")
     for table in ("t", "copy"):
         assert store.read(table, ["a", 7, "b"]).tolist() == [[1, 2], [2, 3], [5, 6]]
+
+
+@pytest.fixture
+def released_run(tmp_path):
+    shutil.copytree(FIXTURES / "checkpoint-v1", tmp_path, dirs_exist_ok=True)
+    case = Case(tmp_path / "unused")
+    case.file, case.run_dir = tmp_path / "job.yaml", tmp_path / "run"
+    return case
+
+
+def behavior_version(case):
+    return History(case.store, print).newest().origin.job.behavior_version
+
+
+def test_a_stored_run_keeps_its_behavior_version_and_hands_it_on(released_run, tmp_path):
+    with pytest.raises(UserError, match="behavior_version: 1 -> 2"):
+        released_run.train(1, behavior_version=2)
+    released_run.train(1, train__max_steps=15)
+    assert behavior_version(released_run) == 1
+    shardwise.export(released_run.run_dir, tmp_path / "model")
+    assert shardwise.load(tmp_path / "model").job.behavior_version == 1
+
+    released_run.run_dir = tmp_path / "child"
+    released_run.train(1, train__start_from="run", train__max_steps=16)
+    assert behavior_version(released_run) == 1
+
+    released_run.run_dir = tmp_path / "new"
+    released_run.train(1, train__max_steps=1)
+    assert behavior_version(released_run) == 2

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
 import xxhash
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from orchestrator.errors import ShardwiseError, UserError
 from orchestrator.job.data import Text
-from orchestrator.job.schema import Job
+from orchestrator.job.schema import Job, with_stored_version
 from orchestrator.store import Store
 from planner.plan import Rows
 
@@ -72,7 +72,7 @@ class DataFileRecord(Record):
 class Origin(Record):
     """All that a run's result depends on."""
 
-    job: Job
+    job: Annotated[Job, BeforeValidator(with_stored_version)]
     data: tuple[DataFileRecord, ...]
     model_source: str | None
     #: Steps that the model had taken in other runs. Optimizers count on from there.

@@ -39,6 +39,8 @@ class Layout:
     id_columns: tuple[IdColumn, ...]
     text: Text
     skip_bad_rows: int
+    #: The job's `behavior_version`, which selects the rules for reading ids.
+    behavior_version: int
     #: The column whose hash a record carries, for an AUC by user.
     user: str | None = None
 
@@ -66,6 +68,7 @@ class Layout:
             id_columns,
             data.text,
             data.skip_bad_rows,
+            job.behavior_version,
             job.evaluation.user_column,
         )
 

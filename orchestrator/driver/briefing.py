@@ -12,7 +12,7 @@ from orchestrator.data.vocabulary import Vocabulary
 from orchestrator.driver import warm_start
 from orchestrator.driver.exact_ids import assign_rows
 from orchestrator.driver.preparing import Crew, prepare_data
-from orchestrator.driver.resume import borrow, origin_of, resumed
+from orchestrator.driver.resume import borrow, origin_of, parent_checkpoint, resumed
 from orchestrator.errors import UserError
 from orchestrator.job.hardware import hardware_of
 from orchestrator.job.schema import Job
@@ -53,12 +53,16 @@ def survey(job: Job, known: History) -> Survey:
     if job.data.train is None or not job.data.label:
         missing = "data.train" if job.data.train is None else "data.label"
         raise UserError(f"{missing} is missing: training needs data.train and data.label in the job file.")
+    checkpoint = known.newest()
+    parent = None if checkpoint else parent_checkpoint(job, known.warn)
+    if earlier := checkpoint or (parent and parent.manifest):
+        job = job.continuing(earlier.origin.job)
     sources = open_sources(job, "train"), open_sources(job, "eval") if job.data.eval else None
     origin, borrowed = origin_of(job, sources[0], source), None
-    if checkpoint := known.newest():
+    if checkpoint:
         origin = resumed(known.store.location, checkpoint.origin, origin)
-    elif job.train.start_from:
-        origin, borrowed = borrow(origin, known.warn)
+    elif parent:
+        origin, borrowed = borrow(origin, parent)
     sized = with_estimated_rows(origin.job, sources[0])
     if not checkpoint and not borrowed:
         warm_start.check_sources(sized)

@@ -47,34 +47,37 @@ def resumed(run_dir: str, old: Origin, new: Origin) -> Origin:
     return origin
 
 
-def borrow(origin: Origin, warn: Callable[[str], None]) -> tuple[Origin, tuple[Source, int]]:
-    """Another run's checkpoint to start from, and the step that it stands for in this run.
+def parent_checkpoint(job: Job, warn: Callable[[str], None]) -> Source | None:
+    """The checkpoint of another run that `train.start_from` names."""
+    if job.train.start_from is None:
+        return None
+    store = open_store(job.train.start_from)
+    return Source(store.location, History(store, warn).at(job.train.start_from_step))
+
+
+def borrow(origin: Origin, parent: Source) -> tuple[Origin, tuple[Source, int]]:
+    """Check that this run can start from `parent`, and find the step that it stands for in this run.
 
     The same job on the same data goes on from that step. Otherwise this run's steps count from 0.
     """
-    settings = origin.job.train
-    store = open_store(str(settings.start_from))
-    manifest = History(store, warn).at(settings.start_from_step)
+    manifest = parent.manifest
     old = manifest.origin
     # An exact table may have more rows, for new ids.
     roomy = {f"tables.{name}.rows" for name, table in origin.job.tables.items() if table.ids == "exact"}
     found = [c for c in changes(old.job, origin.job) if not (c.key in roomy and (c.new or math.inf) >= (c.old or 0))]
     refused = [str(change) for change in found if not change.keeps_the_shape] + _model_changes(
-        store.location, old, origin
+        parent.location, old, origin
     )
     if refused:
         raise UserError(
-            f"train.start_from: the model in {store.location} does not suit this job:\n"
+            f"train.start_from: the model in {parent.location} does not suit this job:\n"
             + "".join(f"  {line}\n" for line in refused[:_MOST_SHOWN])
             + "Keep its tables, columns, model and kinds of optimizer."
         )
     same_order = old.data == origin.data and not any(change.key.startswith(("train.", "data.")) for change in found)
     step = manifest.step if same_order else 0
     earlier_steps = old.earlier_steps + manifest.step - step
-    return origin.model_copy(update={"earlier_steps": earlier_steps, "statistics": old.statistics}), (
-        Source(store.location, manifest),
-        step,
-    )
+    return origin.model_copy(update={"earlier_steps": earlier_steps, "statistics": old.statistics}), (parent, step)
 
 
 def _model_changes(run_dir: str, old: Origin, new: Origin) -> list[str]:

@@ -156,6 +156,9 @@ class Job(Section):
     workers: Workers = Field(default_factory=Workers)
     #: When to save, and what to keep.
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
+    #: The rules for reading ids, and the maths of the built-in models. Left out, a new run takes the newest, and a
+    #: run that resumes or starts from another keeps that run's.
+    behavior_version: Literal[1, 2] = 2
 
     @model_validator(mode="after")
     def _columns_have_one_role(self) -> Self:
@@ -242,6 +245,12 @@ class Job(Section):
         }
         return self.model_copy(update={"tables": tables})
 
+    def continuing(self, stored: "Job") -> "Job":
+        """This job with the behavior version of a stored one, unless it states its own."""
+        if "behavior_version" in self.model_fields_set:
+            return self
+        return self.model_copy(update={"behavior_version": stored.behavior_version})
+
     def dim_of(self, table: str) -> int:
         return self.tables[table].dim or self.embedding_dim
 
@@ -256,3 +265,8 @@ class Job(Section):
     def sequences(self) -> dict[str, int]:
         """The maximum length of each column that is not pooled."""
         return {name: column.features for name, column in self.columns.items() if column.pooling == "none"}
+
+
+def with_stored_version(document: Any) -> Any:
+    """A job as a checkpoint or an export holds it. One that records no behavior version was made under version 1."""
+    return {"behavior_version": 1} | document if isinstance(document, dict) else document

@@ -14,7 +14,7 @@ from orchestrator.data.records import read_at
 from orchestrator.data.vocabulary import Vocabulary
 from orchestrator.errors import UserError
 from orchestrator.job.load import validated
-from orchestrator.job.schema import Job
+from orchestrator.job.schema import Job, with_stored_version
 from orchestrator.serving import quantize
 from orchestrator.serving.export import DESCRIPTION, VERSION
 from orchestrator.store import open_store, read_optional
@@ -30,7 +30,7 @@ class Bundle:
             if described["version"] > VERSION:
                 raise UserError(f"{location} has a newer format than this Shardwise reads. Use the one that wrote it.")
             self.step, self.bits, self.statistics = described["step"], described["bits"], described["statistics"]
-            self.job = validated(Job, described["job"], lambda _: f"{location}/{DESCRIPTION}")
+            self.job = validated(Job, with_stored_version(described["job"]), lambda _: f"{location}/{DESCRIPTION}")
             self._files = {name: described["tables"][name]["file"] for name in self.job.tables}
             ids = {name: table["vocabulary"] for name, table in described["tables"].items() if "vocabulary" in table}
             missing = sorted(set(described["files"]) - store.list("", deep=False).keys())

@@ -128,7 +128,7 @@ def _description(manifest: Manifest) -> dict[str, Any]:
     of_training = {"init", "optimizer", "storage", "cache_fraction", "sharding", "ids_per_sample"}
     dropped: Any = {"data": {"train", "eval", "eval_fraction"}, "tables": {"__all__": of_training}}
     kept: Any = {"data": True, "embedding_dim": True, "tables": True, "precision": {"tables", "dense"}}
-    kept |= {"evaluation": {"user_column"}}
+    kept |= {"evaluation": {"user_column"}, "behavior_version": True}
     described = job.model_dump(mode="json", include=kept, exclude=dropped, exclude_none=True)
     if manifest.origin.text:
         described["data"]["text"] = manifest.origin.text.model_dump(mode="json", exclude_none=True)
