@@ -42,12 +42,10 @@ def train(
 
     It uses the Ray that this process has joined, or else the one at `address` or `RAY_ADDRESS`, or else a private one.
     """
-    from rich.console import Console
-
     loaded = _loaded(job, workers, overrides)
-    from orchestrator.driver import cluster, run
+    from orchestrator.driver import cluster, progress, run
 
-    console = Console(stderr=True, force_jupyter=False)
+    console = progress.stderr_console()
     return run.train(loaded, _text(run_dir), partial(cluster.ray_group, address), console)
 
 

@@ -42,20 +42,30 @@ def as_html(report: Report) -> str:
 
 
 def _summary(report: Report) -> list[str]:
-    neck, sizes = report["bottleneck"], [size for size in report["sizes"] if size["fits"]]
-    lines = [
-        f"{counted(report['workers'], 'worker')}: about {show_seconds(report['step_seconds'])} a step, "
-        f"{report['samples_per_second']:,.0f} samples/s.",
-        f"The bottleneck is {neck['part']} on worker {neck['rank']}: {neck['share']:.0%} of its step.",
-    ]
+    neck = report["bottleneck"]
+    sizes = [size for size in report["sizes"] if size["fits"]]
+    fastest = next(size for size in sizes if size["workers"] == report["fastest"])
+    lines = [f"{_speed(fastest)}."]
+    if len(report["sizes"]) > 1:
+        lines.append(
+            f"That is the fastest size of the range. It fits from {counted(report['smallest_fit'], 'worker')}."
+        )
+    if fastest["workers"] != report["workers"]:
+        lines.append(f"`train` takes as many workers as it may, so set workers.max to {fastest['workers']}.")
+        lines.append(f"The details below are for the largest size, {_speed(report)}.")
+    lines.append(f"The bottleneck is {neck['part']} on worker {neck['rank']}: {neck['share']:.0%} of its step.")
     if any(report["disk_bytes"]):
         lines.append(f"A worker keeps up to {show_bytes(max(report['disk_bytes']))} on its local disk.")
-    if len(report["sizes"]) > 1:
-        fastest = max(sizes, key=lambda size: size["samples_per_second"])["workers"]
-        lines.append(f"It fits from {counted(report['smallest_fit'], 'worker')}, and is fastest on {fastest}.")
-    else:
+    if len(report["sizes"]) == 1:
         lines.append(f"After the loss of a node it would {'still' if sizes[0]['survives_node_loss'] else 'not'} fit.")
     return lines
+
+
+def _speed(size: Report) -> str:
+    return (
+        f"{counted(size['workers'], 'worker')}: about {show_seconds(size['step_seconds'])} a step, "
+        f"{size['samples_per_second']:,.0f} samples/s"
+    )
 
 
 def _assumptions(report: Report) -> list[str]:

@@ -32,6 +32,7 @@ def build_report(
         "hardware": {"name": cluster.hardware.name, "source": cluster.hardware.source},
         "assumptions": list(assumptions),
         "smallest_fit": smallest,
+        "fastest": min(fitting, key=lambda estimate: estimate.step_s).plan.workers,
         "sizes": [
             _line(workload, cluster_of(count), estimate, before.get(count), sizes.start if len(sizes) > 1 else 1)
             for count, estimate in estimates.items()

@@ -1,13 +1,17 @@
 """The store, and how drivers share a run folder."""
 
+import errno
+
 import pytest
 
 from orchestrator.control import desk as control
+from orchestrator.control import holder
 from orchestrator.control.desk import Desk, FencedError
 from orchestrator.errors import ShardwiseError, UserError
 from orchestrator.events import append_event, read_events
 from orchestrator.job.schema import Workers
 from orchestrator.store import open_store
+from tests.support.flaky import intercepting
 from tests.support.runs import wait_until
 
 LIMITS = Workers(min=1, max=4)
@@ -62,7 +66,7 @@ def test_a_live_driver_is_left_alone_and_hears_requests(store):
 
 
 def test_a_driver_that_was_taken_for_dead_is_fenced_off(store, monkeypatch):
-    monkeypatch.setattr(control, "_SILENT", 4)
+    monkeypatch.setattr(holder, "_SILENT", 4)
     frozen = Desk(store, LIMITS)
     Desk(store, LIMITS)
     with pytest.raises(FencedError):
@@ -70,3 +74,19 @@ def test_a_driver_that_was_taken_for_dead_is_fenced_off(store, monkeypatch):
     with pytest.raises(FencedError), frozen.attended():
         wait_until(frozen.check)
     assert read_events(store) == []
+
+
+def test_an_outage_of_the_run_folder_is_said_once_and_so_is_its_end(store):
+    def fault(kind, path):
+        if path.startswith(store.location):
+            raise PermissionError(errno.EACCES, "Permission denied", path)
+
+    said = []
+    with Desk(store, LIMITS, warn=said.append).attended():
+        with intercepting(fault):
+            wait_until(lambda: said)
+        wait_until(lambda: said[1:])
+    assert said == [
+        f"Warning: {store.location} is failing: Permission denied. Trying again.",
+        f"{store.location} works again.",
+    ]

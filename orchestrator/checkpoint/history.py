@@ -1,43 +1,78 @@
-"""A run's checkpoints as a whole: which one to trust, and which files can go."""
+"""Choose among a run's checkpoints: the newest that is whole, the best, or that of a given step."""
 
-import re
-import uuid
-from collections.abc import Callable, Collection
-from contextlib import suppress
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
 
-from orchestrator.checkpoint.manifest import (
-    FILE_KEY,
-    FOLDER,
-    DamagedError,
-    Manifest,
-    Point,
-    manifest_key,
-    read_manifest,
-    saved_points,
-)
+from orchestrator import store as storage
+from orchestrator.checkpoint.holds import held
+from orchestrator.checkpoint.manifest import DamagedError, Manifest, Point, read_manifest, saved_points
 from orchestrator.errors import ShardwiseError, UserError
 from orchestrator.events import read_events
 from orchestrator.store import Store
 
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Which of a run's checkpoints to use. The default is the newest that is whole."""
+
+    step: int | None = None
+    edit: int | None = None
+    best: bool = False
+
+
+NEWEST = Choice()
+
+
+class _RetiredError(Exception):
+    """A running job deleted a checkpoint between the listing and the read, because it has newer ones."""
+
 
 class History:
-    """Finds the newest checkpoint that is not known to be damaged."""
+    """Finds checkpoints, and remembers which files have turned out to be damaged. It changes nothing."""
 
     def __init__(self, store: Store, warn: Callable[[str], None]) -> None:
-        self.store, self.warn = store, warn
+        self.store = store
+        self.warn = warn
         self._damaged: list[DamagedError] = []
+        self._expected: Point | None = None
+
+    def expect(self, point: Point | None) -> None:
+        """Name the checkpoint that was committed last, so that it is waited for if the listing lacks it."""
+        self._expected = point
+
+    def points(self) -> list[Point]:
+        """The checkpoints that are listed or expected, oldest first."""
+        points = saved_points(self.store)
+        expected = self._expected
+        if expected is None or expected in points:
+            return points
+        # An edit of an earlier step is the one case in which a checkpoint is committed after a later one.
+        superseded = any(point > expected and (expected.edit == 0 or point.step == expected.step) for point in points)
+        return points if superseded else sorted([*points, expected])
 
     def newest(self) -> Manifest | None:
-        """None only for a run that never saved."""
-        for point in reversed(saved_points(self.store)):
+        """The newest checkpoint that is not known to be damaged. None only for a run that never saved."""
+        points = self.points()
+        has_saved = bool(points) or any(event["event"] == "checkpoint" for event in read_events(self.store))
+        deadline = time.monotonic() + storage.VISIBLE_WITHIN_S
+        while has_saved and not points and time.monotonic() < deadline:
+            time.sleep(self.store.poll_s)
+            points = self.points()
+        for point in reversed(points):
             try:
-                manifest = read_manifest(self.store, *point)
+                manifest = self._read(point)
+            except _RetiredError:
+                return self.newest()
             except DamagedError as error:
                 self.reject(error)
                 continue
             if not any(manifest.uses(error.key) for error in self._damaged):
                 return manifest
-        if self._damaged or any(event["event"] == "checkpoint" for event in read_events(self.store)):
+        if has_saved:
             found = "".join(f"  {error}\n" for error in self._damaged) or "  Its manifests are gone.\n"
             raise ShardwiseError(
                 f"{self.store.location} has no whole checkpoint left.\n{found}"
@@ -46,87 +81,73 @@ class History:
         return None
 
     def at(self, step: int | None, edit: int | None = None) -> Manifest:
-        """A chosen step, or the newest; after its last edit, or a chosen one."""
-        points = saved_points(self.store)
-        if points and (step, edit) != (None, None):
-            step = points[-1].step if step is None else step
-            if found := [point for point in points if point.step == step and edit in (None, point.edit)]:
-                return read_manifest(self.store, *found[-1])
-            has = ", ".join(f"{point.step}" + f" (edit {point.edit})" * bool(point.edit) for point in points)
-            raise UserError(f"{self.store.location} has no checkpoint of {Point(step, edit or 0)}. It has: {has}.")
-        if (manifest := self.newest()) is None:
-            raise UserError(f"{self.store.location} holds no checkpoint. Give the --run-dir of a run that has saved.")
-        return manifest
+        """The checkpoint of a step, or the newest; after its last edit, or after a given one."""
+        points = self.points() if (step, edit) != (None, None) else []
+        if not points:
+            if (manifest := self.newest()) is None:
+                raise UserError(
+                    f"{self.store.location} holds no checkpoint. Give the --run-dir of a run that has saved."
+                )
+            return manifest if (step, edit) == (None, None) else self.at(step, edit)
+        wanted_step = points[-1].step if step is None else step
+        found = [point for point in points if point.step == wanted_step and edit in (None, point.edit)]
+        if not found:
+            has = ", ".join(f"{point.step} (edit {point.edit})" if point.edit else str(point.step) for point in points)
+            raise UserError(
+                f"{self.store.location} has no checkpoint of {Point(wanted_step, edit or 0)}. It has: {has}."
+            )
+        try:
+            return self._read(found[-1])
+        except _RetiredError:
+            return self.at(step, edit)
 
     def best(self) -> Manifest:
-        if (standing := self.at(None).standing) is None:
+        """The checkpoint with the best evaluation, as it was evaluated and not as it was edited afterwards."""
+        standing = self.at(None).standing
+        if standing is None:
             raise UserError(f"{self.store.location} has no best checkpoint. Train with evaluation.every_steps.")
-        points = (point for point in saved_points(self.store) if point.step == standing.best_step)
-        # As it was evaluated, and not as it was edited afterwards.
-        evaluated = (one for point in points if (one := read_manifest(self.store, *point)).standing)
-        found = next((one for one in evaluated if one.standing and one.standing.step == one.step), None)
-        return found or self.at(standing.best_step)
+        for point in self.points():
+            if point.step == standing.best_step:
+                manifest = self.at(*point)
+                if manifest.standing and manifest.standing.step == manifest.step:
+                    return manifest
+        return self.at(standing.best_step)
+
+    def use(self, choice: Choice, reader: Callable[[Manifest], Result]) -> Result:
+        """Call `reader` with the chosen checkpoint, which a running job keeps meanwhile.
+
+        If the newest checkpoint turns out to be damaged, `reader` is called again with the one before.
+        """
+        if choice.best and (choice.step, choice.edit) != (None, None):
+            raise UserError("Choose the best checkpoint or a step, not both.")
+        while True:
+            manifest = self.best() if choice.best else self.at(choice.step, choice.edit)
+            try:
+                with held(self.store, manifest):
+                    if not self._is_retired(manifest.point):  # it may have gone before the hold was written
+                        return reader(manifest)
+            except DamagedError as error:
+                if self._is_retired(manifest.point):  # a folder that is read-only takes no hold
+                    continue
+                if choice != NEWEST:
+                    raise
+                self.reject(error)
 
     def reject(self, error: DamagedError) -> None:
         if all(error.key != known.key for known in self._damaged):
             self._damaged.append(error)
             self.warn(f"Warning: {error} Falling back to an earlier checkpoint.")
 
+    def _read(self, point: Point) -> Manifest:
+        try:
+            return read_manifest(self.store, *point, wait_s=0)
+        except DamagedError as error:
+            if self._is_retired(point):
+                raise _RetiredError from None
+            if any(error.key == known.key for known in self._damaged):
+                raise
+        return read_manifest(self.store, *point)
 
-def new_folder(step: int) -> str:
-    """A name that no earlier attempt at this step, whose workers may still be writing, can have."""
-    return f"{FOLDER}/{step:010}-{uuid.uuid4().hex[:8]}"
-
-
-def commit(store: Store, manifest: Manifest) -> None:
-    key, content = manifest_key(*manifest.point), manifest.dumps()
-    # An earlier try may have failed only after it had taken effect.
-    if not store.put_if_absent(key, content) and store.get(key) != content:
-        raise ShardwiseError(f"{store.location} has a checkpoint of step {manifest.step} from another driver.")
-
-
-def discard_after(store: Store, last: Manifest | None) -> None:
-    """Once a run has gone back past damaged checkpoints, their steps must be free to be saved again."""
-    for point in saved_points(store):
-        if last is None or point > last.point:
-            store.delete(manifest_key(*point))
-
-
-def prune(store: Store, keep: int, unfinished: Collection[str] = (), only_edits: bool = False) -> None:
-    """Keep the newest `keep`, the best, and one on another base. Remove all else but the `unfinished` folders.
-
-    Edits do not push out what training saved: the newest `keep` steps each keep their first and last checkpoint.
-    Manifests go first, so that a crash in between leaves only files that the next call removes.
-    """
-    points, kept, steps = saved_points(store), list[Manifest](), set[int]()
-    ends = {*{point.step: point for point in points}.values(), *{point.step: point for point in points[::-1]}.values()}
-    for point in reversed(points):
-        with suppress(DamagedError):
-            manifest, bases = read_manifest(store, *point), {one.base for one in kept if one.base}
-            steps.add(point.step)
-            recent = len(kept) < keep or ((only_edits or len(steps) <= keep) and point in ends)
-            best = kept and kept[0].standing and kept[0].standing.best_step == point.step and point in ends
-            if recent or best or (len(bases) == 1 and manifest.base and manifest.base not in bases):
-                kept.append(manifest)
-    if points and (not kept or kept[0].point != points[-1]):
-        return  # what cannot be read may need any file
-    for point in sorted(set(points) - {manifest.point for manifest in kept}):
-        store.delete(manifest_key(*point))
-    _remove_unused(store, kept, unfinished)
-
-
-def clear_leftovers(store: Store) -> None:
-    """Remove what saves that came to nothing left behind. On a full disk, no commit could come first."""
-    with suppress(DamagedError, OSError):
-        _remove_unused(store, [read_manifest(store, *point) for point in saved_points(store)], ())
-
-
-def _remove_unused(store: Store, manifests: Collection[Manifest], unfinished: Collection[str]) -> None:
-    needed: dict[tuple[str, bool], bool] = {}
-    for key in store.list(FOLDER):
-        folder, _, name = key.rpartition("/")
-        if (kind := (folder, name == "dense.safetensors")) not in needed:
-            needed[kind] = any(manifest.uses(key) for manifest in manifests)
-        ours = re.match(FILE_KEY, key) and not needed[kind]
-        if folder not in unfinished and (ours or key.endswith(".partial")):
-            store.delete(key)
+    def _is_retired(self, point: Point) -> bool:
+        points = self.points()
+        return point not in points and any(other > point for other in points)

@@ -11,16 +11,19 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from orchestrator.errors import ShardwiseError, UserError
 from orchestrator.job.data import Text
 from orchestrator.job.schema import Job, with_stored_version
-from orchestrator.store import Store
+from orchestrator.store import Store, get_when_visible
 from planner.plan import Rows
 
 VERSION = 1
 FOLDER = "checkpoints"
-_MANIFEST_KEY = re.compile(rf"{FOLDER}/step-(\d+)(?:\.(\d+))?\.json")
-#: Only keys of these forms are ever opened, and only those of the first are deleted.
-FILE_KEY = rf"^{FOLDER}/\d+-[0-9a-f]{{8}}/[\w-][\w.-]*$"
+_MANIFEST_KEY = re.compile(rf"{FOLDER}/step-(\d{{10,}})(?:\.(\d+))?\.json")
+#: Only keys of these forms are ever opened.
+_FILE_KEY = rf"^{FOLDER}/\d+-[0-9a-f]{{8}}/[\w-][\w.-]*$"
 _IDS_KEY = rf"^{FOLDER}/ids/[0-9a-f]{{16}}\.arrow$"
 _REMEMBERED_REQUESTS = 100
+#: The names of a save's dense state, and of the list of its rows files. The list is written last.
+DENSE_NAME = "dense.safetensors"
+LISTING_NAME = "layer.json"
 
 
 class DamagedError(ShardwiseError):
@@ -39,7 +42,7 @@ class Record(BaseModel):
 
 
 class File(Record):
-    key: Annotated[str, Field(pattern=f"{FILE_KEY}|{_IDS_KEY}")]
+    key: Annotated[str, Field(pattern=f"{_FILE_KEY}|{_IDS_KEY}")]
     bytes: int
     #: XXH3-64 of the whole file, in hexadecimal.
     checksum: str
@@ -134,10 +137,19 @@ class Manifest(Record):
     def layers(self) -> tuple[Layer, ...]:
         return (self.base, *self.deltas) if self.base else self.deltas
 
+    @property
+    def folders(self) -> set[str]:
+        """The folders that hold its layers and its dense state."""
+        files = [self.dense, *(layer.listing for layer in self.layers)]
+        return {file.folder for file in files if file}
+
     def uses(self, key: str) -> bool:
         folder, _, name = key.rpartition("/")
-        in_layer = any(layer.listing.folder == folder for layer in self.layers)
-        return (self.dense is not None and key == self.dense.key) or (in_layer and name != "dense.safetensors")
+        if name == DENSE_NAME:
+            return self.dense is not None and key == self.dense.key
+        if name == LISTING_NAME:  # it also marks a folder as finished, so it stays while anything in there does
+            return folder in self.folders
+        return any(layer.listing.folder == folder for layer in self.layers)
 
     def dumps(self) -> bytes:
         content = json.loads(self.model_dump_json())
@@ -166,10 +178,11 @@ def saved_steps(store: Store) -> list[int]:
     return sorted({point.step for point in saved_points(store)})
 
 
-def read_manifest(store: Store, step: int, edit: int = 0) -> Manifest:
+def read_manifest(store: Store, step: int, edit: int = 0, wait_s: float | None = None) -> Manifest:
+    """`wait_s` is how long a missing manifest is waited for, if not the usual time."""
     key = manifest_key(step, edit)
     try:
-        document = json.loads(store.get(key))
+        document = json.loads(get_when_visible(store, key, wait_s))
         if document["version"] > VERSION:
             raise UserError(
                 f"{store.location}/{key} has format version {document['version']}, and this Shardwise reads up to "

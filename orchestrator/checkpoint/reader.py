@@ -7,21 +7,23 @@ import xxhash
 
 from orchestrator.checkpoint import tensorfile
 from orchestrator.checkpoint.manifest import DamagedError, File, Layer, Listing, Manifest
-from orchestrator.store import Store
+from orchestrator.store import Store, get_when_visible
 from planner.plan import Rows
 
 #: Sets some parts of all the rows of a range, or of those that an index lists by their numbers in the table.
 Put = Callable[[Rows, np.ndarray | None, Mapping[str, np.ndarray]], None]
 
 
-def read_file(store: Store, file: File) -> bytes:
-    try:
-        content = store.get(file.key)
-    except FileNotFoundError:
-        raise DamagedError(store.location, file.key, "is missing") from None
-    if xxhash.xxh3_64_hexdigest(content) != file.checksum:
-        raise DamagedError(store.location, file.key, "is damaged: its checksum is not the one recorded")
-    return content
+def read_file(store: Store, file: File, wait_s: float | None = None) -> bytes:
+    """A file counts as damaged only after a wait for it to show, or after a second read of wrong bytes."""
+    for _ in range(2):
+        try:
+            content = get_when_visible(store, file.key, wait_s)
+        except FileNotFoundError:
+            raise DamagedError(store.location, file.key, "is missing") from None
+        if xxhash.xxh3_64_hexdigest(content) == file.checksum:
+            return content
+    raise DamagedError(store.location, file.key, "is damaged: its checksum is not the one recorded")
 
 
 def files_of(store: Store, layer: Layer) -> tuple[File, ...]:
@@ -57,10 +59,12 @@ def damage_in(store: Store, manifest: Manifest, whole: set[str]) -> Iterator[Dam
             files += files_of(store, layer)
         except DamagedError as error:
             yield error
+    wait_s = None
     for file in files:
         try:
             if file.key not in whole:
-                read_file(store, file)
+                read_file(store, file, wait_s)
                 whole.add(file.key)
         except DamagedError as error:
+            wait_s = 0  # one wait has given all the files time to show
             yield error

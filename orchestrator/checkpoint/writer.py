@@ -1,5 +1,6 @@
 """Cut rows into files, and write them with their checksums."""
 
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ import numpy as np
 import xxhash
 
 from orchestrator.checkpoint import tensorfile
-from orchestrator.checkpoint.manifest import File, Layer, Listing
+from orchestrator.checkpoint.manifest import FOLDER, LISTING_NAME, File, Layer, Listing
 from orchestrator.store import Store
 from planner.plan import Rows
 
@@ -56,6 +57,11 @@ def gather(bundle: Iterable[Piece], copy: Callable[[Rows, np.ndarray | None], Ar
     return arrays
 
 
+def new_folder(step: int) -> str:
+    """A name that no earlier attempt at this step, whose workers may still be writing, can have."""
+    return f"{FOLDER}/{step:010}-{uuid.uuid4().hex[:8]}"
+
+
 def write_file(store: Store, key: str, chunks: Sequence[bytes | memoryview], ranges: Iterable[Rows] = ()) -> File:
     digest = xxhash.xxh3_64()
     for chunk in chunks:
@@ -66,7 +72,7 @@ def write_file(store: Store, key: str, chunks: Sequence[bytes | memoryview], ran
 
 
 def write_layer(store: Store, folder: str, files: Sequence[File]) -> Layer:
-    listing = write_file(store, f"{folder}/layer.json", [Listing(files=tuple(files)).model_dump_json().encode()])
+    listing = write_file(store, f"{folder}/{LISTING_NAME}", [Listing(files=tuple(files)).model_dump_json().encode()])
     return Layer(listing=listing, bytes=listing.bytes + sum(file.bytes for file in files))
 
 

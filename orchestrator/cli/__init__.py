@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -116,7 +117,8 @@ def train(
         overrides = [*(overrides or ()), f"train.trace_steps={[int(step) for step in trace.split(':')]}"]
     result = api.train(job_file, run_dir, workers, address, _with_profile(overrides, profile))
     if result is not None:
-        print(json.dumps(result))
+        with suppress(BrokenPipeError):  # the run folder has the result too
+            print(json.dumps(result), flush=True)
 
 
 @app.command()
@@ -142,8 +144,11 @@ def resize(run: Run, workers: Annotated[int, typer.Argument(metavar="N")]) -> No
     from orchestrator.control.desk import request_resize
     from orchestrator.store import open_store
 
-    request_resize(open_store(run), workers)
-    print(f"The run now aims for {workers}. `shardwise status {run}` shows when it is there.", file=sys.stderr)
+    holder = request_resize(open_store(run), workers)
+    if holder.is_alive:
+        print(f"The run now aims for {workers}. `shardwise status {run}` shows when it is there.", file=sys.stderr)
+    else:
+        print(f"{holder.describe_silence()} The request waits for it.", file=sys.stderr)
 
 
 @app.command()
@@ -152,8 +157,15 @@ def stop(run: Run) -> None:
     from orchestrator.control.desk import request_stop
     from orchestrator.store import open_store
 
-    asked = request_stop(open_store(run))
-    print("The run will save and exit." if asked else "The run is not running.", file=sys.stderr)
+    holder = request_stop(open_store(run))
+    if holder is None:
+        print("The run is not running.", file=sys.stderr)
+    elif holder.is_alive:
+        print("The run will save and exit.", file=sys.stderr)
+    else:
+        print(
+            f"{holder.describe_silence()} The request waits for it: if it wakes, it saves and exits.", file=sys.stderr
+        )
 
 
 @app.command()
@@ -203,7 +215,19 @@ def main() -> None:
         print(error, file=sys.stderr)
         sys.exit(error.exit_status)
     except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        pass
     except OSError as error:
         print(f"{error.filename}: {error.strerror}." if error.filename else error, file=sys.stderr)
         sys.exit(1)
+    finally:
+        _drop_unwritable_output()
+
+
+def _drop_unwritable_output() -> None:
+    """Python flushes both streams as it exits, and would turn a reader that has gone into exit status 120."""
+    for stream, harmless in ((sys.stdout, BrokenPipeError), (sys.stderr, OSError)):
+        try:
+            if stream is not None:
+                stream.flush()
+        except harmless:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -6,147 +6,132 @@ been taken for dead, and writes nothing more. Requests are addressed to a number
 
 import json
 import os
-import re
 import socket
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import psutil
-
+from orchestrator import store as storage
 from orchestrator.checkpoint.manifest import Origin
+from orchestrator.checkpoint.retention import Inventory
+from orchestrator.control import holder as holders
+from orchestrator.control.holder import Holder, control_key, latest_number, look, read_control
 from orchestrator.control.mailbox import Mailbox
 from orchestrator.errors import ShardwiseError, UserError
 from orchestrator.job.schema import Workers
 from orchestrator.store import Chunks, Store, read_optional
 
 VERSION = 1
-_ENDED = ("finished", "stopped", "failed")
-#: In units of the store's `poll_s`: how often a driver writes its status, and after what silence it is taken for dead.
-_BEAT, _SILENT = 4, 60
+#: How often a driver writes its status, in units of the store's `poll_s`.
+_BEAT = 4
+#: Editors' claims stay for a while, or a process whose listing is out of date could take one of their numbers again.
+_KEPT_CLAIMS = 5
 
 
-def _key(number: int, name: str) -> str:
-    return f"control/{number:06}.{name}.json"
-
-
-def _read(store: Store, number: int, name: str) -> dict[str, Any] | None:
-    with suppress(ValueError):  # a power cut can leave a status empty
-        return json.loads(read_optional(store, _key(number, name)) or b"null")
-    return None
-
-
-def _latest(store: Store) -> int:
-    matches = (re.fullmatch(r"control/(\d+)\.driver\.json", key) for key in store.list("control"))
-    return max((int(match[1]) for match in matches if match), default=0)
-
-
-def _process_table() -> str:
-    """Equal for two processes exactly when each can look up the other's pid."""
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
-
-
-def _is_gone(driver: dict[str, Any]) -> bool:
-    if driver["process_table"] != _process_table():
-        return False
-    try:
-        return psutil.Process(driver["pid"]).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
-def look(store: Store) -> tuple[int, dict[str, Any], dict[str, Any]] | None:
-    """The newest driver's number, claim and status. Clocks differ, so life shows as a status that changes."""
-    number = _latest(store)
-    if (driver := _read(store, number, "driver")) is None:
-        return look(store) if _latest(store) != number else None  # a later editor has just removed it
-    blank = {"state": "starting", "step": 0, "workers": [], "time": driver["time"]}
-    first = status = _read(store, number, "status") or blank
-    deadline = time.monotonic() + _SILENT * store.poll_s
-    while status == first and status["state"] not in _ENDED:
-        if _is_gone(driver) or time.monotonic() > deadline:
-            return number, driver, status | {"state": "interrupted", "workers": []}
-        time.sleep(store.poll_s)
-        status = _read(store, number, "status") or blank
-    return number, driver, status
-
-
-def is_live(status: dict[str, Any]) -> bool:
-    return status["state"] not in (*_ENDED, "interrupted")
-
-
-def _look_at_run(store: Store) -> tuple[int, dict[str, Any], dict[str, Any]]:
-    if (seen := look(store)) is None:
+def _look_at_run(store: Store) -> Holder:
+    if (holder := look(store)) is None:
         raise UserError(f"{store.location} holds no run. Give the folder that `train` got as --run-dir.")
-    return seen
+    return holder
 
 
 def read_status(store: Store) -> dict[str, Any]:
-    return _look_at_run(store)[2]
+    return _look_at_run(store).public_status()
 
 
-def request_stop(store: Store) -> bool:
-    """False when nothing is running."""
-    number, _, status = _look_at_run(store)
-    if is_live(status):
-        store.put(_key(number, "stop"), [b'{"stop": true}'])
-    return is_live(status)
+def request_stop(store: Store) -> Holder | None:
+    """Returns the process that the request is addressed to, or None if nothing can be running."""
+    holder = _look_at_run(store)
+    if not holder.may_be_alive:
+        return None
+    store.put(control_key(holder.number, "stop"), [])  # an empty file, for which even a full disk has room
+    return holder
 
 
-def request_resize(store: Store, workers: int) -> None:
-    number, driver, status = _look_at_run(store)
-    if not is_live(status):
-        raise UserError(f"{store.location} is not running (it is {status['state']}). Resume it with --workers.")
-    if not driver["min"] <= workers <= driver["max"]:
+def request_resize(store: Store, workers: int) -> Holder:
+    """Returns the process that the request is addressed to."""
+    holder = _look_at_run(store)
+    if not holder.may_be_alive:
+        state = holder.public_status()["state"]
+        raise UserError(f"{store.location} is not running (it is {state}). Resume it with --workers.")
+    least, most = holder.claim["min"], holder.claim["max"]
+    if not least <= workers <= most:
         raise UserError(
-            f"{workers} is outside this run's range of {driver['min']} to {driver['max']} workers. "
+            f"{workers} is outside this run's range of {least} to {most} workers. "
             "For another range, stop it and resume with --workers MIN:MAX."
         )
-    store.put(_key(number, "resize"), [json.dumps({"workers": workers}).encode()])
+    store.put(control_key(holder.number, "resize"), [json.dumps({"workers": workers}).encode()])
+    return holder
+
+
+def _claim(store: Store, limits: Workers, editor: bool) -> tuple[int, Holder | None]:
+    """Take the next number. Returns it, and the holder before."""
+    for _ in range(round(storage.VISIBLE_WITHIN_S / store.poll_s)):
+        before = look(store)
+        # Only a driver takes over from a silent driver: an editor that did would end a run that may be alive.
+        if before and (before.is_alive or (editor and before.may_be_alive and not before.is_editor)):
+            raise TakenError(
+                f"{store.location} is in use by {before}.\n"
+                f"  End it with `shardwise stop {store.location}`, or choose another --run-dir."
+            )
+        number = before.number + 1 if before else 1
+        claim = {
+            "version": VERSION,
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "time": time.time(),
+            "process_table": holders.process_table(),
+            "min": limits.min,
+            "max": limits.max,
+            "editor": editor,
+            "token": uuid.uuid4().hex,
+            # A claim that follows a clean end fences off nobody, so an editor's may be removed by the next.
+            "removable": editor and (before is None or before.has_ended),
+        }
+        key, content = control_key(number, "driver"), json.dumps(claim).encode()
+        # A write that was retried may find itself.
+        ours = store.put_if_absent(key, content) or _content_of(store, key) == content
+        if ours and latest_number(store) <= number:
+            return number, before
+        time.sleep(store.poll_s)  # another process was quicker, or its claim has not shown yet
+    raise TakenError(f"{store.location} has just been taken by another driver. Choose another --run-dir.")
+
+
+def _remove_old_claim(store: Store, number: int) -> None:
+    if number > 0 and (read_control(store, number, "driver") or {}).get("removable"):
+        for name in ("stop", "resize", "status", "driver"):
+            store.delete(control_key(number, name))
+
+
+def _content_of(store: Store, key: str) -> bytes | None:
+    with suppress(FileNotFoundError):
+        return storage.get_when_visible(store, key)
+    return None
 
 
 class Desk:
     """The driver's end. A thread of its own keeps the status fresh and takes requests."""
 
-    def __init__(self, store: Store, limits: Workers, editor: bool = False) -> None:
+    def __init__(
+        self, store: Store, limits: Workers, editor: bool = False, warn: Callable[[str], None] = lambda _: None
+    ) -> None:
         """An `editor` holds the folder only to change a checkpoint."""
-        number = 1
-        if seen := look(store):
-            number, driver, status = seen[0] + 1, seen[1], seen[2]
-            if is_live(status):
-                holder = "a process that edits its rows" if driver.get("editor") else "a running driver"
-                raise TakenError(
-                    f"{store.location} is in use by {holder} (pid {driver['pid']} on {driver['host']}).\n"
-                    f"  End it with `shardwise stop {store.location}`, or choose another --run-dir."
-                )
-        claim = {"version": VERSION, "host": socket.gethostname(), "pid": os.getpid(), "time": time.time()}
-        claim |= {
-            "process_table": _process_table(),
-            "min": limits.min,
-            "max": limits.max,
-            "editor": editor,
-            "token": uuid.uuid4().hex,
-        }
-        self.claim_key = _key(number, "driver")
-        # A claim that follows a clean end fences off nobody, so an editor's may be removed by the next.
-        claim["removable"] = editor and (seen is None or seen[2]["state"] in _ENDED)
-        content = json.dumps(claim).encode()  # a write that was retried may find itself
-        ours = store.put_if_absent(self.claim_key, content) or read_optional(store, self.claim_key) == content
-        if not ours or _latest(store) != number:
-            raise TakenError(f"{store.location} has just been taken by another driver. Choose another --run-dir.")
-        self.store: Store = _FencedStore(store, _key(number + 1, "driver"))
+        number, before = _claim(store, limits, editor)
+        self.claim_key = control_key(number, "driver")
+        self.store: Store = _FencedStore(store, control_key(number + 1, "driver"))
         self.target, self.stop_requested = limits.max, False
         self._number, self._mailbox = number, Mailbox(self.store, number)
-        #: The status of the driver before.
-        self.before = seen[2] if seen else None
+        self._warn = warn
+        #: The holder before this one.
+        self.before = before
+        self.inventory = before.inventory if before else Inventory()
         Mailbox(self.store, number - 1).tidy()
-        if seen and seen[1].get("removable") and seen[2]["state"] in _ENDED:
-            for name in ("stop", "resize", "driver", "status"):
-                self.store.delete(_key(number - 1, name))
+        with suppress(OSError):
+            _remove_old_claim(self.store, number - _KEPT_CLAIMS)
         self._status: dict[str, Any] = {"state": "editing" if editor else "starting", "step": 0, "workers": []}
         self._fenced: FencedError | None = None
 
@@ -177,31 +162,47 @@ class Desk:
     def publish(self, state: str, step: int, workers: list[dict[str, Any]]) -> None:
         self._status = {"state": state, "step": step, "workers": workers}
 
+    def request_stop(self) -> None:
+        self.stop_requested = True
+
+    def publish_inventory(self, inventory: Inventory) -> None:
+        self.inventory = inventory
+
     def check(self) -> None:
         if self._fenced:
             raise self._fenced
 
     def _attend(self, closing: threading.Event) -> None:
         beat_at, told = 0.0, None
+        failing = False
         while not closing.wait(self.store.poll_s):
             try:
-                if _read(self.store, self._number, "stop"):
-                    self.stop_requested = True
-                self.target = (_read(self.store, self._number, "resize") or {}).get("workers", self.target)
-                self._mailbox.look()
-                news = self._status["state"], self._status["workers"]
-                if news != told or time.monotonic() - beat_at >= _BEAT * self.store.poll_s:
+                self._take_requests()
+                news = self._status["state"], self._status["workers"], self.inventory
+                if failing or news != told or time.monotonic() - beat_at >= _BEAT * self.store.poll_s:
                     beat_at, told = time.monotonic(), news
                     self._beat()
             except FencedError as error:
                 self._fenced = error
                 return
-            except OSError:
-                pass  # storage that is failing shows in the next save
+            except OSError as error:
+                if not failing:
+                    self._warn(f"Warning: {self.store.location} is failing: {error.strerror or error}. Trying again.")
+                failing = True
+                continue
+            if failing:
+                self._warn(f"{self.store.location} works again.")
+            failing = False
+
+    def _take_requests(self) -> None:
+        if read_optional(self.store, control_key(self._number, "stop")) is not None:
+            self.stop_requested = True
+        self.target = (read_control(self.store, self._number, "resize") or {}).get("workers", self.target)
+        self._mailbox.look()
 
     def _beat(self) -> None:
-        status = self._status | {"target": self.target, "time": time.time()}
-        self.store.put(_key(self._number, "status"), [json.dumps(status).encode()], durable=False)
+        status = self._status | {"target": self.target, "time": time.time(), "inventory": asdict(self.inventory)}
+        self.store.put(control_key(self._number, "status"), [json.dumps(status).encode()], durable=False)
 
 
 class TakenError(UserError):

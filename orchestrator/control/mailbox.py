@@ -13,7 +13,7 @@ import numpy as np
 from orchestrator.checkpoint import tensorfile
 from orchestrator.checkpoint.manifest import Origin
 from orchestrator.errors import UserError
-from orchestrator.store import Store, read_optional
+from orchestrator.store import Store, get_when_visible, read_optional
 
 Arrays = dict[str, np.ndarray]
 
@@ -45,12 +45,17 @@ class Mailbox:
         self.waiting = tuple(name.removesuffix(".request") for name in names if name.endswith(".request"))
 
     def request(self, name: str) -> Request | None:
+        """None if it cannot be found, as when its sender has withdrawn it."""
         text = read_optional(self._store, f"{self.folder}/{name}.request")
         return Request(**json.loads(text)) if text else None
 
+    def postpone(self, name: str) -> None:
+        """Leave a request out of `waiting` until the next listing has it again."""
+        self.waiting = tuple(other for other in self.waiting if other != name)
+
     def chunks(self, request: Request) -> Iterator[Arrays]:
         for number in range(request.chunks):
-            yield tensorfile.decode(self._store.get(f"{self.folder}/{request.name}.{number}"))
+            yield tensorfile.decode(get_when_visible(self._store, f"{self.folder}/{request.name}.{number}"))
 
     def answer(self, name: str, outcome: Arrays | UserError) -> None:
         refused = isinstance(outcome, UserError)

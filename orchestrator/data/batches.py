@@ -77,17 +77,14 @@ def read_batches(
         count = min(read_ahead - within % read_ahead, order.steps_per_epoch - within, steps.stop - step)
         shares = [order.share(step + ahead, rank, workers) for ahead in range(count)]
         positions = np.concatenate([np.arange(share.start, share.stop) for share in shares])
-        try:
-            words, starts = reader.fetch(order.rows_at(epoch, positions))
-            for own in np.split(starts, np.cumsum([len(share) for share in shares[:-1]], dtype=np.int64)):
-                samples = order.samples_in(step)
-                bits, lengths, ids = records.unpack(words, own, layout.words, table_rows, -(-samples // workers))
-                ids, weights = np.split(ids, [lengths[: len(columns)].sum()])
-                bags = lengths[: len(columns)], ids, weights.astype(np.uint32).view(np.float32)
-                yield as_batch(layout, data, split.statistics, bits.view(np.float32), *bags, samples)
-                step += 1
-        except ValueError as error:
-            raise reader.damaged(error) from None
+        words, starts = reader.fetch(order.rows_at(epoch, positions))
+        for own in np.split(starts, np.cumsum([len(share) for share in shares[:-1]], dtype=np.int64)):
+            samples = order.samples_in(step)
+            bits, lengths, ids = records.unpack(words, own, layout.words, table_rows, -(-samples // workers))
+            ids, weights = np.split(ids, [lengths[: len(columns)].sum()])
+            bags = lengths[: len(columns)], ids, weights.astype(np.uint32).view(np.float32)
+            yield as_batch(layout, data, split.statistics, bits.view(np.float32), *bags, samples)
+            step += 1
 
 
 class Prefetcher(Iterator[Item]):

@@ -20,6 +20,8 @@ class Dataset:
     first_skipped: str = ""
     #: Of the content of its files.
     fingerprint: str = ""
+    #: Of its records.
+    checksum: str = ""
 
     @property
     def rows(self) -> int:

@@ -22,10 +22,17 @@ class Order:
     batch: int
     #: None keeps the files' order.
     seed: int | None = None
+    #: Whether an epoch ends before a batch that would be short.
+    drop_last: bool = False
+
+    @property
+    def samples_per_epoch(self) -> int:
+        left_out = len(self.rows) % self.batch if self.drop_last else 0
+        return len(self.rows) - left_out
 
     @property
     def steps_per_epoch(self) -> int:
-        return -(-len(self.rows) // self.batch)
+        return -(-self.samples_per_epoch // self.batch)
 
     @property
     def run_length(self) -> int:
@@ -35,7 +42,7 @@ class Order:
 
     def samples_before(self, step: int) -> int:
         epoch, within = divmod(step, self.steps_per_epoch)
-        return epoch * len(self.rows) + within * self.batch
+        return epoch * self.samples_per_epoch + within * self.batch
 
     def samples_in(self, step: int) -> int:
         return self.samples_before(step + 1) - self.samples_before(step)

@@ -3,6 +3,9 @@
 A record holds its floats (labels, then dense values), a bag for each id column, then a bag for each
 column of weights. A bag of one word below 2^31 is that word. Any other bag is its length with the top bit
 set, followed by its words.
+
+A file's index has a zero and then 64 bits for each record: where it ends, in words, in the lower half, and its
+checksum in the upper half. Every record is checked as it is read.
 """
 
 import numba
@@ -10,6 +13,7 @@ import numpy as np
 from numba import types
 
 _LENGTH_FOLLOWS = 1 << 31
+_LOWER_HALF = np.uint64(2**32 - 1)
 _pread = types.ExternalFunction("pread", types.intp(types.intc, types.uintp, types.uintp, types.int64))
 
 
@@ -84,6 +88,28 @@ def unpack(
 
 
 @numba.njit
+def _checksum(words: np.ndarray, start: int, stop: int, row: int) -> np.uint64:
+    """32 bits that depend on a record's words, their order and its row. A weighted sum, since that vectorizes."""
+    total = np.uint64(row + 1) * np.uint64(0xD1B54A32D192ED03)
+    for place in range(stop - start):
+        weight = np.uint64(0x9E3779B97F4A7C15) + np.uint64(place) * np.uint64(0xAEF17502108EF2DA)
+        total += (np.uint64(words[np.uint64(start + place)]) + np.uint64(1)) * weight
+    return ((total ^ (total >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9)) >> np.uint64(32)
+
+
+@numba.njit("u8[::1](u4[::1], i8[::1], i8, i8)", cache=True, nogil=True)
+def index_entries(words: np.ndarray, ends: np.ndarray, words_before: int, rows_before: int) -> np.ndarray:
+    """The index for what `pack` returned, in a file that has so many words and records already."""
+    entries = np.empty(len(ends), np.uint64)
+    start = 0
+    for number, end in enumerate(ends):
+        checksum = _checksum(words, start, end, rows_before + number)
+        entries[number] = checksum << np.uint64(32) | np.uint64(words_before + end)
+        start = end
+    return entries
+
+
+@numba.njit
 def read_at(descriptor: int, into: np.ndarray, position_bytes: int) -> None:
     done = 0
     while done < into.nbytes:
@@ -102,20 +128,27 @@ def fetch(descriptor: int, index_bytes: int, rows: np.ndarray) -> tuple[np.ndarr
     """
     breaks = np.flatnonzero(rows[1:] != rows[:-1] + 1) + 1
     runs = np.concatenate((np.zeros(1, np.int64), breaks, np.full(1, len(rows))))
-    bounds = np.empty(len(rows) + len(runs) - 1, np.int64)
+    if index_bytes < 0:
+        raise ValueError("it is cut short")
+    entries = np.empty(len(rows) + len(runs) - 1, np.uint64)
+    for run in range(len(runs) - 1):
+        read_at(descriptor, entries[runs[run] + run : runs[run + 1] + run + 1], index_bytes + 8 * rows[runs[run]])
+    bounds = (entries & _LOWER_HALF).astype(np.int64)
     total = 0
     for run in range(len(runs) - 1):
         own = bounds[runs[run] + run : runs[run + 1] + run + 1]
-        read_at(descriptor, own, index_bytes + 8 * rows[runs[run]])
-        if own[0] < 0 or 4 * own[-1] > index_bytes or (own[1:] < own[:-1]).any():
-            raise ValueError("the index is out of order")
+        if 4 * own[-1] > index_bytes or (own[1:] < own[:-1]).any():
+            raise ValueError("its index is out of order")
         total += own[-1] - own[0]
     words, starts = np.empty(total, np.uint32), np.empty(len(rows), np.int64)
     at = 0
     for run in range(len(runs) - 1):
         own = bounds[runs[run] + run : runs[run + 1] + run + 1]
         read_at(descriptor, words[at : at + own[-1] - own[0]], 4 * own[0])
-        for index in range(len(own) - 1):
-            starts[runs[run] + index] = at + own[index] - own[0]
-        at += own[-1] - own[0]
+        for number in range(runs[run], runs[run + 1]):
+            stop = at + bounds[number + run + 1] - bounds[number + run]
+            if _checksum(words, at, stop, rows[number]) != entries[number + run + 1] >> np.uint64(32):
+                raise ValueError("a record's checksum is not the one recorded")
+            starts[number] = at
+            at = stop
     return words, starts

@@ -19,7 +19,7 @@ from orchestrator.job.data import Text
 from orchestrator.job.schema import Job
 
 CACHE_FOLDER = "cache"
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 #: A data set up to this size is fingerprinted whole, and a larger one by samples of each file.
 _WHOLE_BYTES = 2**30
 #: The least and the most that is decoded as one task.

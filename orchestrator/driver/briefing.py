@@ -13,6 +13,7 @@ from orchestrator.driver import warm_start
 from orchestrator.driver.exact_ids import assign_rows
 from orchestrator.driver.preparing import Crew, prepare_data
 from orchestrator.driver.resume import borrow, origin_of, parent_checkpoint, resumed
+from orchestrator.driver.run_folder import refuse_foreign_files
 from orchestrator.errors import UserError
 from orchestrator.job.hardware import hardware_of
 from orchestrator.job.schema import Job
@@ -63,6 +64,7 @@ def survey(job: Job, known: History) -> Survey:
         origin = resumed(known.store.location, checkpoint.origin, origin)
     elif parent:
         origin, borrowed = borrow(origin, parent)
+    refuse_foreign_files(known.store, origin, checkpoint)
     sized = with_estimated_rows(origin.job, sources[0])
     if not checkpoint and not borrowed:
         warm_start.check_sources(sized)
@@ -71,10 +73,11 @@ def survey(job: Job, known: History) -> Survey:
 
 
 def prepare(found: Survey, crew: Crew) -> tuple[Survey, tuple[Split, Split | None]]:
-    crew.clear(warm_start.FOLDER)
+    warm_start.clear(crew)
     if found.sources[0].layout.exact_tables:
         found = _with_ids(found, crew)
     splits = prepare_data(found.origin.job.data, found.sources, found.origin.statistics, crew)
+    _check_batch(found.origin.job, len(splits[0].rows))
     origin, borrowed = (
         found.origin.model_copy(update={"statistics": dict(splits[0].statistics), "train_rows": len(splits[0].rows)}),
         found.borrowed,
@@ -97,6 +100,14 @@ def assignment(found: Survey, splits: tuple[Split, Split | None], run_dir: str, 
         chunk_bytes=found.workload.chunk_bytes,
         earlier_steps=found.origin.earlier_steps,
     )
+
+
+def _check_batch(job: Job, rows: int) -> None:
+    if job.train.drop_last and rows < job.train.global_batch:
+        raise UserError(
+            f"train.drop_last would leave nothing to train on: there are {rows:,} training rows, and "
+            f"train.global_batch is {job.train.global_batch:,}. Lower it, or remove drop_last."
+        )
 
 
 def _with_ids(found: Survey, crew: Crew) -> Survey:

@@ -33,7 +33,7 @@ class Clerk:
         for name in (name for name in self._mailbox.waiting if name not in self._served):
             try:
                 if (request := self._mailbox.request(name)) is None:
-                    self._served.add(name)
+                    self._mailbox.postpone(name)
                 elif checkpoint and (
                     name in checkpoint.requests or (request.action, step) == ("save", checkpoint.step)
                 ):

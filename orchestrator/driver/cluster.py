@@ -4,7 +4,6 @@ import logging
 import math
 import os
 import secrets
-import shutil
 import site
 import sys
 import tempfile
@@ -21,12 +20,13 @@ from orchestrator.driver.messages import Group
 from orchestrator.embeddings.builds import check_installed
 from orchestrator.errors import UserError
 from orchestrator.job.schema import Job, Workers
+from orchestrator.store.temporary import temporary_folder
 from orchestrator.tasks import ShareOut
 
 #: Rows and batches never pass through Ray's object store.
 _OBJECT_STORE_BYTES = 2**28
 #: Ray's sockets lie some 70 characters below its folder, and a socket's path may have 107.
-_LONGEST_TEMP_FOLDER = 20
+_LONGEST_TEMP_FOLDER = 18
 
 
 @contextmanager
@@ -73,7 +73,8 @@ def connected(address: str | None, limits: Workers) -> Iterator[dict[str, str]]:
         switches["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # or Ray looks up a route to the outside
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, switches))
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", module=r"ray(\.|$)")
         yield stack.enter_context(_private(limits) if not address or address == "local" else _joined(address))
 
 
@@ -86,8 +87,11 @@ def _joined(address: str) -> Iterator[dict[str, str]]:
         )
     import ray
 
+    from orchestrator.driver.ray_private import keeping_signal_handlers
+
     try:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        with keeping_signal_handlers():
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
         raise UserError(f"Cannot join a Ray cluster at {address}: {error}") from None
     try:
@@ -99,7 +103,11 @@ def _joined(address: str) -> Iterator[dict[str, str]]:
 @contextmanager
 def _private(limits: Workers) -> Iterator[dict[str, str]]:
     base = tempfile.gettempdir()
-    scratch = Path(tempfile.mkdtemp(prefix="sw-", dir=base if len(base) <= _LONGEST_TEMP_FOLDER else "/tmp"))
+    with temporary_folder(base if len(base) <= _LONGEST_TEMP_FOLDER else "/tmp", "sw-") as scratch:
+        yield from _run_private(limits, scratch)
+
+
+def _run_private(limits: Workers, scratch: Path) -> Iterator[dict[str, str]]:
     # Without this file in its home, Ray's head asks the cloud metadata addresses where it runs.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")
     home = {"HOME": str(Path.home())}
@@ -110,13 +118,13 @@ def _private(limits: Workers) -> Iterator[dict[str, str]]:
     )
     import ray
 
-    from orchestrator.driver.ray_private import in_own_sessions, on_its_own
+    from orchestrator.driver.ray_private import in_own_sessions, keeping_signal_handlers, on_its_own
 
     before = set(psutil.Process().children(recursive=True))
     alone = ExitStack()
     try:
         alone.enter_context(on_its_own())
-        with mock.patch.dict(os.environ, HOME=str(scratch)), in_own_sessions():
+        with mock.patch.dict(os.environ, HOME=str(scratch)), in_own_sessions(), keeping_signal_handlers():
             ray.init(
                 "local",
                 num_cpus=math.ceil(limits.max * limits.cpus),
@@ -124,7 +132,7 @@ def _private(limits: Workers) -> Iterator[dict[str, str]]:
                 include_dashboard=False,
                 logging_level=logging.ERROR,
                 log_to_driver=False,
-                _temp_dir=str(scratch),
+                _temp_dir=str(scratch / "r"),  # Ray opens its folder to everyone, and the one around it stays private
             )
         gpus = int(ray.cluster_resources().get("GPU", 0))
         if gpus < limits.min and (limits.device == "cuda" or (limits.device == "auto" and gpus)):
@@ -140,4 +148,3 @@ def _private(limits: Workers) -> Iterator[dict[str, str]]:
         for process in started:  # Ray's agents outlive their node by some seconds
             with suppress(psutil.NoSuchProcess):
                 process.kill()
-        shutil.rmtree(scratch, ignore_errors=True)

@@ -6,6 +6,7 @@ from typing import Any
 
 from orchestrator.checkpoint.manifest import DamagedError
 from orchestrator.control.desk import Desk
+from orchestrator.data.cache import CacheDamagedError
 from orchestrator.driver import policy
 from orchestrator.driver.clerk import Clerk
 from orchestrator.driver.journal import Journal
@@ -13,10 +14,10 @@ from orchestrator.driver.judge import Judge
 from orchestrator.driver.messages import Group
 from orchestrator.driver.planning import Planning
 from orchestrator.driver.policy import Decision, Ids
-from orchestrator.driver.preparing import StoppedError
 from orchestrator.driver.roster import LOST_CONNECTION, GroupFailedError, Roster
 from orchestrator.driver.saver import Saver
 from orchestrator.driver.seating import Seating
+from orchestrator.driver.stop_signals import StoppedError
 from orchestrator.errors import ShardwiseError, UserError
 from orchestrator.worker.protocol import Assignment, Pulse
 from orchestrator.worker.score import summarize
@@ -43,7 +44,10 @@ class Controller:
         group: Group,
         desk: Desk,
         journal: Journal,
+        rebuild_cache: Callable[[CacheDamagedError], None],
     ) -> None:
+        self._rebuild_cache = rebuild_cache
+        self._cache_damage: CacheDamagedError | None = None
         self._work, self._limits, self._planning, self._saver = work, work.job.workers, planning, saver
         self._now, self._clerk, self._desk, self._journal = group.now, clerk, desk, journal
         self._roster = Roster(group, self._limits, self._on_pulse)
@@ -57,6 +61,7 @@ class Controller:
         """The run's result, or None when it was stopped."""
         while True:
             try:
+                self._repair_cache()
                 self._tend()
                 if (decision := self._decide()).action == "finish":
                     return self._finish()
@@ -68,6 +73,8 @@ class Controller:
             except DamagedError as damage:
                 self._disband()
                 self._saver.reject(damage)
+            except CacheDamagedError as damage:
+                self._cache_damage = damage
             except StoppedError:
                 break
         if self._roster.refusal:
@@ -222,6 +229,20 @@ class Controller:
         # A death is the better explanation for the broken connection that the others report first.
         deaths, self._roster.mishaps = self._roster.mishaps, []
         self._count_failure(deaths[0] if deaths and LOST_CONNECTION in cause else cause)
+
+    def _repair_cache(self) -> None:
+        """Rebuild what a worker found damaged. All workers are replaced, since each may have a copy of the file."""
+        damage = self._cache_damage
+        if damage is None:
+            return
+        self._cache_damage = None
+        for worker in list(self._roster.hires):
+            self._roster.dismiss(worker)
+        self._disband()
+        self._count_failure(str(damage))
+        self._desk.publish("preparing", self._step, [])
+        self._journal.persist(lambda: self._rebuild_cache(damage))
+        self._alone_since = self._now()
 
     def _disband(self) -> None:
         self._alone_since = self._now()

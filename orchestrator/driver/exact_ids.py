@@ -49,7 +49,7 @@ def assign_rows(job: Job, sized: Job, train: Sources, old: Mapping[str, Vocabula
                 f"Warning: table {name} is full, so the {left_out:,} rarest new ids share the row of unknown ids. "
                 f"They need rows: {ids + left_out + 1}."
             )
-    crew.clear(census.FOLDER)
+    crew.clear(census.FOLDER, rf"{census.FOLDER}/(stripe|listed|merged)-\d+(-\w+)?\.arrow")
     return files
 
 

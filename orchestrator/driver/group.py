@@ -102,6 +102,12 @@ class RayGroup:
                 self._gauges[name] = Gauge(f"shardwise_{name}", name.replace("_", " "), ("run",))
             self._gauges[name].set(value, {"run": run})
 
+    def capacity(self) -> int:
+        draining = ray_private.draining_nodes()
+        staying = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["NodeID"] not in draining]
+        needs = {"CPU": self._resources["num_cpus"], "GPU": self._resources["num_gpus"]}
+        return sum(min(int(has.get(name, 0) // each) for name, each in needs.items() if each) for has in staying)
+
     def leaving_nodes(self) -> set[str]:
         return ray_private.draining_nodes() | {node["NodeID"] for node in ray.nodes() if not node["Alive"]}
 

@@ -2,25 +2,31 @@
 
 import json
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from orchestrator.driver.messages import Group
 from orchestrator.driver.monitors import Monitors
 from orchestrator.driver.progress import Progress
+from orchestrator.driver.run_folder import RESULT_KEY
 from orchestrator.events import KEY as EVENTS_KEY
 from orchestrator.events import event_line
 from orchestrator.store import Store
+from orchestrator.store.retry import retry
 from orchestrator.worker.protocol import TRACE_FOLDER, Assignment, Profile, Pulse, Stint
 from planner.cost import Estimate
 from planner.reasons import kept_whole
 from planner.specs import Workload
 from planner.units import counted, show_bytes, show_seconds
 
-RESULT_KEY = "result.json"
+Result = TypeVar("Result")
 _REMIND_EVERY_S = 30.0
+_WHY_UNDEFINED = {
+    "auc": "the evaluation rows all have the same label, so there is no AUC (shuffle data that is sorted by label)",
+    "user_auc": "no user has both labels in the evaluation rows, so there is no AUC by user",
+}
 
 
 def _rounded(parts_s: Mapping[str, float]) -> dict[str, float]:
@@ -50,7 +56,7 @@ class Journal:
 
     def started(self, step: int, estimate: Estimate, workload: Workload, profile: Profile) -> None:
         plan = estimate.plan
-        self._store.delete(RESULT_KEY)
+        self.persist(lambda: self._store.delete(RESULT_KEY))
         self._event("started", step=step, workers=plan.workers)
         self._adopt(estimate)
         split = sum(at.owner is None for at in plan.tables.values())
@@ -101,6 +107,9 @@ class Journal:
         if self._work.job.evaluation.every_steps:
             shown = (f"{name} {value:.4f}" for name, value in metrics.items() if isinstance(value, float))
             self.say(f"Evaluated at step {step:,}: {', '.join(shown)}.")
+        for name, reason in _WHY_UNDEFINED.items():
+            if metrics.get(name, 0) is None and self._is_news(f"undefined {name}"):
+                self.say(f"Warning: {reason}. Such an evaluation never counts towards evaluation.patience.")
 
     def edited(self, step: int, table: str, action: str) -> None:
         self._event("edited", step=step, table=table, action=action)
@@ -117,8 +126,17 @@ class Journal:
 
     def storage_trouble(self, text: str) -> None:
         if self._is_news("trouble"):
-            self.say(f"Warning: a write failed, and will be tried again: {text}.")
+            self.say(f"Warning: storage failed, and will be tried again: {text}.")
             self._event("storage_error", cause=text)
+
+    def persist(self, action: Callable[[], Result]) -> Result:
+        """Do something that the run cannot go on without, waiting out failing storage for `checkpoint.retry_s`."""
+
+        def report(error: OSError) -> bool:
+            self.storage_trouble(f"{error.filename or self._store.location}: {error.strerror or error}")
+            return True
+
+        return retry(action, self._work.job.checkpoint.retry_s, report)
 
     def resized(self, step: int, estimate: Estimate, pause_s: float, moved_bytes: int) -> None:
         workers = estimate.plan.workers
@@ -152,12 +170,10 @@ class Journal:
 
     def finished(self, result: dict[str, Any]) -> None:
         self._compare()
-        self._store.put(RESULT_KEY, [json.dumps(result, indent=2).encode(), b"\n"])
+        self.persist(lambda: self._store.put(RESULT_KEY, [json.dumps(result, indent=2).encode(), b"\n"]))
         self._event("finished", step=result["steps"], samples=result["samples"])
         if result.get("stopped_early"):
             self.say(f"Stopped early (evaluation.patience). Step {result['best']['step']:,} was the best: use --best.")
-        if result.get("auc", 0) is None:
-            self.say("Warning: the evaluation rows all have the same label, so there is no AUC.")
 
     def stopped(self, step: int | None) -> None:
         self._compare()

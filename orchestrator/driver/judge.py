@@ -41,8 +41,9 @@ class Judge:
         old, merit = self.standing, self._merit(metrics)
         stale, to_beat = (old.stale, old.to_beat) if old else (0, None)
         # The evaluation at the end of a run does not count, so that one that is extended stops where it would have.
-        if step % (self._settings.every_steps or 1) == 0:
-            gained = merit is not None and (to_beat is None or merit > to_beat + self._settings.min_delta)
+        # Nor does one whose metric is undefined, which says nothing about whether the model still improves.
+        if merit is not None and step % (self._settings.every_steps or 1) == 0:
+            gained = to_beat is None or merit > to_beat + self._settings.min_delta
             stale, to_beat = (0, merit) if gained else (stale + 1, to_beat)
         record = self._merit(old.best_metrics) if old else None
         better = record is None or (merit is not None and merit > record)

@@ -48,6 +48,9 @@ class Group(Protocol):
     def set_gauges(self, run: str, values: Mapping[str, float]) -> None:
         """Show these numbers to whatever watches the cluster."""
 
+    def capacity(self) -> int:
+        """How many workers the nodes that are staying have resources for, if nothing else uses them."""
+
     def leaving_nodes(self) -> set[str]:
         """Nodes that are draining or dead."""
 

@@ -149,6 +149,8 @@ class Health:
     still_s: float
     #: Since its call last got further or used the processor.
     asleep_s: float
+    #: Why its process cannot be relied on, by its own account.
+    unfit: str | None = None
 
 
 @dataclass(frozen=True)
@@ -167,6 +169,8 @@ def diagnose(health: Mapping[int, Health], limits: Workers) -> Diagnosis:
     for worker, one in health.items():
         if one.silent_s > hang_s * (_WARM_UP_PATIENCE if one.duty == "warming" else 1):
             hung[worker] = f"gave no answer for {hang}"
+        elif one.unfit and one.still_s > hang_s / 2:
+            hung[worker] = one.unfit
         elif one.duty == "unwinding" and one.activity != "storage" and one.asleep_s > hang_s:
             hung[worker] = f"did not leave a failed step within {hang}"
         elif one.duty in ("warming", "unwinding") and one.still_s > step_s:

@@ -1,9 +1,10 @@
 """Progress on standard error: a live bar on a terminal, and plain lines in a log."""
 
+import sys
 import time
 from collections import deque
 from contextlib import suppress
-from typing import Self
+from typing import IO, Any, Self, cast
 
 from rich import progress
 from rich.console import Console
@@ -14,13 +15,40 @@ _LINE_EVERY_S = 5.0
 _SPEED_WINDOW_S = 20.0
 
 
+class _ForgivingStream:
+    """Standard error, but what cannot be written is dropped. A closed pipe or a full disk must not end a run."""
+
+    def write(self, text: str) -> int:
+        with suppress(OSError):
+            sys.stderr.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            sys.stderr.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr, name)
+
+
+def stderr_console() -> Console:
+    return Console(file=cast(IO[str], _ForgivingStream()), force_jupyter=False)
+
+
 class Progress:
     def __init__(self, console: Console) -> None:
         self._console, self._last_step = console, 0
         self._marks: deque[tuple[float, int, int]] = deque()
         self._printed_at = -_LINE_EVERY_S
         columns = progress.BarColumn(20), progress.TextColumn("{task.description}", markup=False)
-        self._bar = progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+        self._bar = progress.Progress(
+            *columns,
+            console=console,
+            transient=True,
+            disable=not console.is_terminal,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
         self._task = self._bar.add_task("Starting workers", total=None)
 
     def __enter__(self) -> Self:
@@ -33,8 +61,7 @@ class Progress:
             self._bar.stop()
 
     def say(self, line: str) -> None:
-        with suppress(OSError):  # a terminal that has gone must not keep the run from saving
-            self._console.print(line, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console.print(line, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     def note(self, line: str) -> None:
         """What is going on now. A log gets it only now and then."""

@@ -22,6 +22,11 @@ def in_own_sessions() -> AbstractContextManager[Any]:
     return mock.patch.object(services, "ConsolePopen", partial(services.ConsolePopen, start_new_session=True))
 
 
+def keeping_signal_handlers() -> AbstractContextManager[Any]:
+    """`ray.init` inside leaves SIGTERM alone. Ray's own handler would end the process without a save."""
+    return mock.patch.object(ray._private.utils, "set_sigterm_handler", lambda _: None)
+
+
 @contextmanager
 def on_its_own() -> Iterator[None]:
     """For a Ray on loopback with a token of its own, in a process that may use another before or after it.

@@ -27,14 +27,16 @@ def origin_of(job: Job, train: Sources, model_source: str | None) -> Origin:
 def check_resume(run_dir: str, old: Origin, new: Origin) -> list[Change]:
     """Refuse what would change the model. Returns the new learning rates, which are allowed."""
     found = changes(old.job, new.job)
-    refused = [str(change) for change in found if not change.is_learning_rate] + _data_changes(old, new)
+    new_data = _data_changes(old, new)
+    refused = [str(change) for change in found if not change.is_learning_rate] + new_data
     refused += _model_changes(run_dir, old, new)
     if refused:
         shown = refused[:_MOST_SHOWN] + ["..."] * (len(refused) > _MOST_SHOWN)
+        way_out = "Undo that to resume it, or choose a new --run-dir. Nothing was touched."
+        if new_data:
+            way_out += f"\nTo train this model further on new data, set train.start_from: {run_dir} in the new run."
         raise UserError(
-            f"{run_dir} holds a run that this job would change:\n"
-            + "".join(f"  {line}\n" for line in shown)
-            + "Undo that to resume it, or choose a new --run-dir. Nothing was touched."
+            f"{run_dir} holds a run that this job would change:\n" + "".join(f"  {line}\n" for line in shown) + way_out
         )
     return found
 

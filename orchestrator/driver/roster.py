@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from orchestrator.checkpoint.manifest import DamagedError
+from orchestrator.data.cache import CacheDamagedError
 from orchestrator.driver import policy
 from orchestrator.driver.messages import Died, Group, Message
 from orchestrator.errors import ShardwiseError
@@ -15,7 +16,8 @@ from orchestrator.worker.protocol import Answered, Orders, Profile, Pulse, Raise
 POLL_S, _EAGER_S = 0.05, 0.005
 _PING_EVERY_S, _MOST_PINGS_PER_S = 0.25, 256
 _NODES_EVERY_S = 0.25
-_SHOWS_UP_WITHIN_S = 4.0
+#: How long a new worker counts as starting before it has answered: in any case, and if the cluster is large enough.
+_SHOWS_UP_WITHIN_S, _STARTS_WITHIN_S = 4.0, 60.0
 #: Less processor time than this share of the clock is a thread that only waits.
 _ASLEEP_SHARE = 0.002
 #: After a failure, the time in which a survivor must answer, and then be free, to be in the next group.
@@ -73,6 +75,7 @@ class Roster:
         self._fatal: ShardwiseError | None = None
         self._failed_warm_ups, self._crashed_at = 0, 0.0
         self._hosting: set[str] = set()
+        self._capacity = 0
         self._lost_nodes: dict[str, float] = {}
         self._polled_at = self._nodes_at = self._finished_at = self.group.now()
 
@@ -123,8 +126,11 @@ class Roster:
 
     def present(self) -> int:
         """Workers that the cluster has room for, or has not yet had the time to start."""
-        now = self.group.now()
-        return sum(hire.pulse is not None or now - hire.hired_at < _SHOWS_UP_WITHIN_S for hire in self.hires.values())
+        ages_s = [self.group.now() - hire.hired_at for hire in self.hires.values() if hire.pulse is None]
+        answered = len(self.hires) - len(ages_s)
+        just_requested = sum(age_s < _SHOWS_UP_WITHIN_S for age_s in ages_s)
+        starting = min(sum(age_s < _STARTS_WITHIN_S for age_s in ages_s), self._capacity - answered)
+        return answered + max(just_requested, starting)
 
     def recent_node_losses(self) -> int:
         return sum(self.group.now() - at < policy.FLAP_WINDOW_S for at in self._lost_nodes.values())
@@ -184,6 +190,7 @@ class Roster:
                 self._ping(worker)
         if now - self._nodes_at >= _NODES_EVERY_S:
             self._nodes_at = now
+            self._capacity = self.group.capacity() if any(not hire.pulse for hire in self.hires.values()) else 0
             self._lost_nodes = dict.fromkeys(self.group.leaving_nodes() & self._hosting, now) | self._lost_nodes
 
         health = {worker: self._health(hire, hire.pulse) for worker, hire in self.hires.items() if hire.pulse}
@@ -213,7 +220,9 @@ class Roster:
             case Raised(error=ShardwiseError() as error) if hire.duty == "warming":
                 self.refusal = error
                 self.dismiss(message.worker)
-            case Raised(error=DamagedError()) if message.call != hire.call:
+            case Raised(unfit=str(reason), error=text):
+                self._lose(message.worker, f"{reason}\n{text}")
+            case Raised(error=DamagedError() | CacheDamagedError()) if message.call != hire.call:
                 pass  # the next try finds it again, if it still matters
             case Raised(error=ShardwiseError() as error):
                 self._fatal = self._fatal or error
@@ -275,7 +284,7 @@ class Roster:
         # A member that finishes its call is progress for those who were waiting for it.
         since = self._finished_at if hire.duty == "working" else 0.0
         still_s, asleep_s = (self._polled_at - max(at, since) for at in (hire.ticked_at, hire.awake_at))
-        return policy.Health(hire.duty, pulse.activity, self._silent_s(hire), still_s, asleep_s)
+        return policy.Health(hire.duty, pulse.activity, self._silent_s(hire), still_s, asleep_s, pulse.unfit)
 
     def _silent_s(self, hire: Hire) -> float:
         return 0.0 if hire.pinged_at is None else self._polled_at - hire.pinged_at

@@ -5,9 +5,9 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
-from orchestrator.checkpoint import history
 from orchestrator.checkpoint.history import History
 from orchestrator.checkpoint.manifest import DamagedError, File, Layer, Manifest, Origin, Standing, remembered
+from orchestrator.checkpoint.retention import Retention
 from orchestrator.checkpoint.writer import write_layer
 from orchestrator.driver import cadence
 from orchestrator.driver.journal import Journal
@@ -45,6 +45,7 @@ class Saver:
         work: Assignment,
         origin: Origin,
         known: History,
+        retention: Retention,
         borrowed: tuple[Source, int] | None,
         store: Store,
         journal: Journal,
@@ -53,7 +54,8 @@ class Saver:
         """`borrowed` is what the run starts from until it has saved, with the step that this stands for here."""
         self._work, self._settings, self._origin, self._history = work, work.job.checkpoint, origin, known
         self._borrowed, self._store, self._journal, self._now = borrowed, store, journal, now
-        self.checkpoint: Manifest | None = known.newest()
+        self._retention = retention
+        self.checkpoint: Manifest | None = journal.persist(known.newest)
         self.commits = 0
         #: Past a damaged checkpoint. What workers have in memory is marked against that one, and of no use.
         self.went_back = False
@@ -101,14 +103,16 @@ class Saver:
         kind = cadence.kind(
             sum(layer.bytes for layer in deltas), len(deltas), self._changed_bytes, self._work.table_bytes
         )
-        folder = history.new_folder(step)
+        folder = self._retention.new_folder(step)
         if self._new_base:
             order = SaveOrder(folder, "base")
         elif kind == "full" or (self._borrowed and not self.checkpoint):
             order, self._base = SaveOrder(folder, "ever"), None
         else:
             compact = kind == "compact" and not self._base and not last
-            order = SaveOrder(folder, "commit" if self._owed else "save", history.new_folder(step) if compact else None)
+            order = SaveOrder(
+                folder, "commit" if self._owed else "save", self._retention.new_folder(step) if compact else None
+            )
         if order.base_folder:
             self._base = _Flight(order.base_folder, workers, step, halted_at)
         self._save, self._tried = (
@@ -169,16 +173,15 @@ class Saver:
         self._tried = step, self._now() if from_storage else self._tried[1]
         if from_storage:
             self._owed = self.went_back = False
-        # Later manifests are damaged, or took effect although their commit seemed to fail.
-        history.discard_after(self._store, self.checkpoint)
-        history.clear_leftovers(self._store)
+        self._journal.persist(lambda: self._retention.go_back_to(self.checkpoint))
+        self._retention.clear_unfinished()
 
     def reject(self, error: DamagedError) -> None:
         if self.checkpoint is None:
             raise ShardwiseError(f"{error} Choose another step with train.start_from_step.")
         self._history.reject(error)
         self.went_back = True
-        self.checkpoint = self._history.newest()
+        self.checkpoint = self._journal.persist(self._history.newest)
 
     def _land(self) -> None:
         if self._base and self._base.landed:
@@ -191,7 +194,7 @@ class Saver:
             unfinished = (
                 [self._base.folder] if self._base else [self._new_base.listing.folder] if self._new_base else []
             )
-            history.prune(self._store, self._settings.keep, unfinished)
+            self._retention.prune(self._settings.keep, unfinished)
 
     def _commit(self, flight: _Flight, order: SaveOrder, stall_s: float) -> None:
         files, last = self._files(flight), self.checkpoint
@@ -217,7 +220,7 @@ class Saver:
             requests=remembered(last, flight.requests),
             standing=flight.standing,
         )
-        history.commit(self._store, manifest)
+        self._retention.commit(manifest)
 
         self.checkpoint, self._save, self._owed, self._trouble = manifest, None, False, None
         self._new_base = None if order.since in ("base", "ever") else self._new_base

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from orchestrator.checkpoint import history
 from orchestrator.checkpoint.manifest import File, Manifest, Origin
-from orchestrator.checkpoint.writer import write_layer, write_rows
+from orchestrator.checkpoint.writer import new_folder, write_layer, write_rows
 from orchestrator.data import vectors
 from orchestrator.data.sources import CACHE_FOLDER
 from orchestrator.data.vectors import Vectors
@@ -21,6 +20,10 @@ from orchestrator.worker.protocol import Source
 from orchestrator.worker.stored import Addressing, StoredTable
 
 FOLDER = f"{CACHE_FOLDER}/warm-start"
+
+
+def clear(crew: Crew) -> None:
+    crew.clear(FOLDER, rf"{FOLDER}/checkpoints/0+-[0-9a-f]{{8}}/(layer\.json|rows-\d+-\d+\.safetensors)")
 
 
 def check_sources(job: Job) -> None:
@@ -56,7 +59,7 @@ def initial_ids(job: Job, name: str) -> Iterator[pa.Array]:
 
 
 def first_rows(origin: Origin, crew: Crew) -> Source | None:
-    folder = history.new_folder(0)
+    folder = new_folder(0)
     tasks = [(origin, name, f"{folder}/rows-{n}") for n, (name, t) in enumerate(origin.job.tables.items()) if t.init]
     if not tasks:
         return None

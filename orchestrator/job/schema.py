@@ -31,6 +31,8 @@ class Precision(Section):
 class Train(Section):
     #: Samples a step, over all workers. An epoch's last batch may be short, and is trained on.
     global_batch: Count = 512
+    #: Leave that short batch out. With shuffling, other rows are left out in each epoch.
+    drop_last: bool = False
     #: This or `max_steps`, whichever comes first, ends the run with a checkpoint.
     epochs: Count = 1
     #: 0 saves the initial model.

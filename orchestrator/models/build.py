@@ -22,6 +22,7 @@ from orchestrator.models.dcn_v2 import DcnV2
 from orchestrator.models.deepfm import DeepFm
 from orchestrator.models.din import Din
 from orchestrator.models.dlrm import Dlrm
+from orchestrator.models.faults import DeviceFaultError, is_device_fault, is_out_of_memory
 from planner.specs import DenseSpec
 
 _CLASSES = {"dlrm": Dlrm, "dcn_v2": DcnV2, "deepfm": DeepFm, "din": Din}
@@ -30,12 +31,19 @@ _OUR_FOLDER = str(Path(__file__).parent.parent)
 
 @contextmanager
 def model_code() -> Iterator[None]:
-    """Errors inside are the model's own: they would only recur, and their traceback is the message."""
+    """Errors inside are the model's own: they would only recur, and their traceback is the message.
+
+    A failing device and a lack of memory are the machine's, and another worker may get past them.
+    """
     try:
         yield
     except ShardwiseError:
         raise
     except (Exception, SystemExit) as error:
+        if is_out_of_memory(error):
+            raise
+        if is_device_fault(error):
+            raise DeviceFaultError(f"{type(error).__name__}: {error}") from error
         trace = error.__traceback__
         while trace and trace.tb_next and _is_plumbing(trace.tb_frame.f_code.co_filename):
             trace = trace.tb_next

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from orchestrator.checkpoint import history
-from orchestrator.checkpoint.history import History
-from orchestrator.checkpoint.manifest import Manifest, Origin, saved_points
-from orchestrator.control.desk import FencedError, TakenError, is_live, look
+from orchestrator.checkpoint.history import NEWEST, Choice, History
+from orchestrator.checkpoint.manifest import Manifest, Origin
+from orchestrator.control.desk import FencedError, TakenError
+from orchestrator.control.holder import Holder, look
 from orchestrator.control.mailbox import Arrays, Mailbox, Request
 from orchestrator.errors import ShardwiseError, UserError
 from orchestrator.serving import editing
@@ -28,67 +28,107 @@ class Access:
     timeout_s: float
     step: int | None = None
     edit: int | None = None
+    _warned_of_silence: bool = False
+
+    @property
+    def choice(self) -> Choice:
+        return Choice(self.step, self.edit)
 
     def manifest(self) -> Manifest:
         return History(self.store, self.warn).at(self.step, self.edit)
 
     def driver(self) -> Mailbox | None:
-        """That of the live driver, if there is one."""
-        seen = look(self.store)
-        return Mailbox(self.store, seen[0]) if seen and is_live(seen[2]) and not seen[1].get("editor") else None
+        """The mailbox of the run's driver, unless that is known to have ended."""
+        return self._mailbox_of(look(self.store))
 
     def origin(self) -> Origin | None:
         """None for a folder that holds no model."""
         deadline = time.monotonic() + self.timeout_s
-        while not saved_points(self.store) and (mailbox := self.driver()):
-            if origin := mailbox.origin():
+        history = History(self.store, self.warn)
+        while not (points := history.points()):
+            holder = look(self.store)
+            if (mailbox := self._mailbox_of(holder)) is None:
+                history.expect(holder.inventory.last_committed if holder else None)
+                if history.newest() is None:
+                    return None
+            elif origin := mailbox.origin():
                 return origin
-            self._pause(deadline, "has not yet prepared its data")
-        return self.manifest().origin if saved_points(self.store) else None
+            else:
+                self._pause(deadline, "has not yet prepared its data")
+        history.expect(points[-1])
+        return history.at(self.step, self.edit).origin
 
     def submit(self, request: Request, prepare: Prepare) -> Arrays:
         """If a driver ends before it has answered, the request goes to the next, or to its last checkpoint."""
-        deadline, pinned = time.monotonic() + self.timeout_s, (self.step, self.edit) != (None, None)
+        deadline = time.monotonic() + self.timeout_s
         while True:
-            mailbox = None if pinned and request.action in ("read", "save") else self.driver()
-            if mailbox and pinned:
+            reads = request.action in ("read", "save")
+            holder = None if reads and self.choice != NEWEST else look(self.store)
+            # A checkpoint has every change that was acknowledged, so a read need not wait for a silent driver.
+            mailbox = None if reads and holder and not holder.is_alive else self._mailbox_of(holder)
+            if mailbox and self.choice != NEWEST:
                 raise UserError(
                     f"{self.store.location} is running, so its checkpoints cannot be edited. Leave out step."
                 )
+            if mailbox is None and reads:
+                return self._read_checkpoint(request, prepare, holder)
             if mailbox is None:
                 with suppress(TakenError, FencedError):
-                    return self._at_rest(request, prepare)
+                    return self._edit_checkpoint(request, prepare)
             elif (origin := mailbox.origin()) is not None:
                 mailbox.send(request, prepare(self.store, origin)[1])
                 if (answer := self._await(mailbox, request, deadline)) is not None:
                     return answer
             self._pause(deadline, "is busy, and nothing was changed")
 
+    def _mailbox_of(self, holder: Holder | None) -> Mailbox | None:
+        if holder is None or holder.is_editor or not holder.may_be_alive:
+            return None
+        if not holder.is_alive and not self._warned_of_silence:
+            self._warned_of_silence = True
+            self.warn(f"{holder.describe_silence()} Waiting for it. If it is dead, `shardwise train` takes over.")
+        return Mailbox(self.store, holder.number)
+
     def _await(self, mailbox: Mailbox, request: Request, deadline: float) -> Arrays | None:
-        alive = True
-        while alive:
+        """The driver's answer, or None if the driver ended without one."""
+        while True:
             for _ in range(4 * _LOOK_EVERY):
-                if (answer := mailbox.collect(request)) is not None:
-                    return answer
+                with suppress(OSError):
+                    if (answer := mailbox.collect(request)) is not None:
+                        return answer
                 self._pause(deadline, "has not answered, and may still carry out the request", 0.25)
-            alive = (now := self.driver()) is not None and now.folder == mailbox.folder
+            holder = look(self.store)
+            if holder is None:  # the request lies in its folder, so this listing has failed
+                continue
+            now = self._mailbox_of(holder)
+            if now is None or now.folder != mailbox.folder or (request.action == "read" and not holder.is_alive):
+                break
         if (answer := mailbox.collect(request)) is None:
             mailbox.tidy(request)
         return answer
 
-    def _at_rest(self, request: Request, prepare: Prepare) -> Arrays:
-        if request.action in ("read", "save"):
-            manifest = self.manifest()
+    def _read_checkpoint(self, request: Request, prepare: Prepare, holder: Holder | None) -> Arrays:
+        def read(manifest: Manifest) -> Arrays:
             chunks = prepare(self.store, manifest.origin)[1]
             return carry_out(request, chunks, editing.Draft(self.store, manifest), manifest.origin, manifest.step)
-        with editing.held(self.store) as store:
-            if request.name not in (manifest := self.manifest()).requests:
-                if (self.step, self.edit) == (None, None):
-                    history.discard_after(store, manifest)  # damaged ones, which would hide the edit
-                origin, chunks = prepare(store, manifest.origin)
-                counts = request.action == "apply" and manifest.dense is None
-                edited = editing.edit(store, manifest.model_copy(update={"origin": origin}), request, chunks, counts)
-                self.edit = None if self.edit is None else edited.edit
+
+        history = History(self.store, self.warn)
+        history.expect(holder.inventory.last_committed if holder else None)
+        return history.use(self.choice, read)
+
+    def _edit_checkpoint(self, request: Request, prepare: Prepare) -> Arrays:
+        history = History(self.store, self.warn)
+        with editing.held(history) as (store, retention):
+            manifest = history.at(self.step, self.edit)
+            if request.name in manifest.requests:
+                return {}
+            if self.choice == NEWEST:
+                retention.go_back_to(manifest)  # later ones are damaged, and would hide the edit
+            origin, chunks = prepare(store, manifest.origin)
+            counts = request.action == "apply" and manifest.dense is None
+            base = manifest.model_copy(update={"origin": origin})
+            edited = editing.edit(store, retention, base, request, chunks, counts)
+            self.edit = None if self.edit is None else edited.edit
         return {}
 
     def _pause(self, deadline: float, problem: str, share: float = 1) -> None:

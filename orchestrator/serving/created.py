@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from orchestrator.checkpoint import history
-from orchestrator.checkpoint.manifest import FOLDER, File, Manifest, Origin, read_manifest, saved_points
+from orchestrator.checkpoint.manifest import File, Manifest, Origin
+from orchestrator.checkpoint.retention import commit
 from orchestrator.data.layout import MAX_TABLE_ROWS
 from orchestrator.data.vocabulary import SHARED_ROW, Vocabulary, write_extended
 from orchestrator.errors import UserError
@@ -34,7 +34,7 @@ def create(run: Store, name: str, settings: dict[str, Any], seed: int) -> None:
     store = created_store(run, name)
     ids = {name: _written(store, None, pa.array([], pa.large_binary()))} if job.tables[name].ids == "exact" else {}
     origin = Origin(job=job, data=(), model_source=None, ids=ids)
-    history.commit(store, Manifest(step=0, samples=0, origin=origin, dense=None, base=None, deltas=()))
+    commit(store, Manifest(step=0, samples=0, origin=origin, dense=None, base=None, deltas=()))
 
 
 def with_ids(store: Store, origin: Origin, name: str, keys: Iterable[pa.Array | np.ndarray]) -> Origin:
@@ -50,9 +50,6 @@ def with_ids(store: Store, origin: Origin, name: str, keys: Iterable[pa.Array | 
             f"Table {name} is full: it has room for {table.spec.rows - 1:,} ids, has {len(old):,}, and {len(new):,} "
             "are new. Save it, and load it into a larger one."
         )
-    used = {file.key for point in saved_points(store) for file in read_manifest(store, *point).origin.ids.values()}
-    for key in store.list(f"{FOLDER}/ids").keys() - used:
-        store.delete(key)
     return origin.model_copy(update={"ids": {name: _written(store, old, new)}})
 
 

@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.checkpoint import history, tensorfile
-from orchestrator.checkpoint.manifest import File, Layer, Manifest, Point, remembered, saved_points
+from orchestrator.checkpoint import tensorfile
+from orchestrator.checkpoint.history import History
+from orchestrator.checkpoint.manifest import File, Layer, Manifest, Point, remembered
 from orchestrator.checkpoint.reader import files_of, read_file
-from orchestrator.checkpoint.writer import write_layer, write_rows
+from orchestrator.checkpoint.retention import Retention
+from orchestrator.checkpoint.writer import new_folder, write_layer, write_rows
 from orchestrator.control.desk import Desk
 from orchestrator.control.mailbox import Arrays, Request
 from orchestrator.errors import UserError
@@ -25,18 +27,19 @@ _MERGED_LAYERS, _MERGED_BYTES = 16, 2**26
 
 
 @contextmanager
-def held(store: Store) -> Iterator[Store]:
+def held(history: History) -> Iterator[tuple[Store, Retention]]:
     """Keep drivers and other editors out of a folder. Raises TakenError if one is in."""
-    desk = Desk(store, Workers(), editor=True)
-    before = desk.before["state"] if desk.before else None
+    desk = Desk(history.store, Workers(), editor=True)
+    before = desk.before.status["state"] if desk.before else None
+    history.expect(desk.inventory.last_committed)
     with desk.attended():
         try:
-            yield desk.store
+            yield desk.store, Retention(desk.store, history, desk.inventory, desk.publish_inventory)
         except UserError as error:  # the caller's mistake, and no failure of the run
             refusal: UserError | None = error
         else:
             refusal = None
-        step = max(saved_points(store), default=Point(0)).step
+        step = max(history.points(), default=Point(0)).step
         desk.publish(before if before in ("finished", "failed") else "stopped", step, [])
     if refusal:
         raise refusal
@@ -48,7 +51,7 @@ class Draft:
     def __init__(self, store: Store, manifest: Manifest) -> None:
         self._store, self._manifest = store, manifest
         self._tables = {table.name: table for table in table_specs(manifest.origin.job)}
-        self._folder, self._files = history.new_folder(manifest.step), list[File]()
+        self._folder, self._files = new_folder(manifest.step), list[File]()
 
     def read(self, table: str, index: np.ndarray) -> Arrays:
         return read_rows(Source(self._store.location, self._manifest), self._tables[table], index)
@@ -61,14 +64,16 @@ class Draft:
         return write_layer(self._store, self._folder, self._files)
 
 
-def edit(store: Store, manifest: Manifest, request: Request, chunks: Iterable[Arrays], next_step: bool) -> Manifest:
+def edit(
+    store: Store, retention: Retention, manifest: Manifest, request: Request, chunks: Iterable[Arrays], next_step: bool
+) -> Manifest:
     """In a folder that is `held`. With `next_step` it counts as a step, as for a table that no run trains."""
     try:
         draft = Draft(store, manifest)
         carry_out(request, chunks, draft, manifest.origin, manifest.step)
         deltas = _shortened(store, manifest.model_copy(update={"deltas": (*manifest.deltas, draft.layer())}))
         step = manifest.step + next_step
-        number = max((point.edit + 1 for point in saved_points(store) if point.step == step), default=0)
+        number = max((point.edit + 1 for point in retention.points() if point.step == step), default=0)
         changed: dict[str, Any] = {
             "step": step,
             "edit": number,
@@ -77,11 +82,11 @@ def edit(store: Store, manifest: Manifest, request: Request, chunks: Iterable[Ar
         }
         if manifest.standing:  # what was measured no longer holds for this step
             changed["standing"] = manifest.standing.model_copy(update={"metrics": {}})
-        history.commit(store, edited := manifest.model_copy(update=changed))
+        retention.commit(edited := manifest.model_copy(update=changed))
     except BaseException:
-        history.clear_leftovers(store)
+        retention.clear_unfinished()
         raise
-    history.prune(store, manifest.origin.job.checkpoint.keep, only_edits=manifest.dense is not None)
+    retention.prune(manifest.origin.job.checkpoint.keep, only_edits=manifest.dense is not None)
     return edited
 
 

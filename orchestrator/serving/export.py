@@ -4,13 +4,12 @@ import json
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from orchestrator.checkpoint import tensorfile
-from orchestrator.checkpoint.history import History
-from orchestrator.checkpoint.manifest import DamagedError, Manifest
+from orchestrator.checkpoint.history import NEWEST, Choice, History
+from orchestrator.checkpoint.manifest import Manifest
 from orchestrator.checkpoint.reader import read_file
 from orchestrator.checkpoint.tensorfile import Entry
 from orchestrator.errors import UserError
@@ -27,33 +26,14 @@ DESCRIPTION = "shardwise.json"
 _CHUNK_BYTES = 2**26
 
 
-@dataclass(frozen=True)
-class Choice:
-    """Which of a run's checkpoints. By default the newest that is whole."""
-
-    step: int | None = None
-    edit: int | None = None
-    best: bool = False
-
-
-NEWEST = Choice()
-
-
 def with_checkpoint(
     store: Store, choice: Choice, warn: Callable[[str], None], use: Callable[[Manifest], None]
 ) -> Manifest:
-    known = History(store, warn)
-    if choice.best and (choice.step, choice.edit) != (None, None):
-        raise UserError("Choose the best checkpoint or a step, not both.")
-    while True:
-        manifest = known.best() if choice.best else known.at(choice.step, choice.edit)
-        try:
-            use(manifest)
-            return manifest
-        except DamagedError as error:
-            if choice != NEWEST:
-                raise
-            known.reject(error)
+    def used(manifest: Manifest) -> Manifest:
+        use(manifest)
+        return manifest
+
+    return History(store, warn).use(choice, used)
 
 
 def export(

@@ -1,15 +1,18 @@
 """The one way into a run folder: whole objects under keys, as object storage offers them."""
 
+import re
 import socket
-import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Protocol
 
 from orchestrator.errors import UserError
-from orchestrator.store.folder import FolderStore
+from orchestrator.store.folder import PARTIAL_SUFFIX, FolderStore
+from orchestrator.store.retry import retry
 
 Chunks = Iterable[bytes | memoryview]
+#: A network file system may take a moment to show a new file.
+VISIBLE_WITHIN_S = 3.0
 
 
 class Store(Protocol):
@@ -29,7 +32,7 @@ class Store(Protocol):
         """Raises FileNotFoundError when there is no such object."""
 
     def list(self, folder: str, *, deep: bool = True) -> dict[str, int]:
-        """The size of each object under `folder`, by key, in key order."""
+        """The size of each object under `folder`, by key, in key order. An error is raised, never passed over."""
 
     def delete(self, key: str) -> None:
         """Does nothing when there is no such object."""
@@ -64,16 +67,27 @@ def read_optional(store: Store, key: str) -> bytes | None:
         return None
 
 
-#: A network file system may take a moment to show a new file.
-_VISIBLE_WITHIN_S = 3.0
+def get_when_visible(store: Store, key: str, wait_s: float | None = None) -> bytes:
+    """Read an object that is known to have been written. Raises FileNotFoundError only after a wait."""
+    wait_s = VISIBLE_WITHIN_S if wait_s is None else wait_s
+    return retry(lambda: store.get(key), wait_s, lambda error: isinstance(error, FileNotFoundError))
+
+
+def delete_matching(store: Store, folder: str, pattern: str) -> None:
+    """Delete the objects under `folder` whose whole keys match, and their partial files.
+
+    A run folder may hold a user's own files, so the pattern must admit only names that Shardwise gives.
+    """
+    for key in store.list(folder):
+        if re.fullmatch(f"(?:{pattern})(?:{PARTIAL_SUFFIX})?", key):
+            store.delete(key)
 
 
 def check_visible(store: Store, witness_key: str) -> None:
-    deadline = time.monotonic() + _VISIBLE_WITHIN_S
-    while read_optional(store, witness_key) is None:
-        if time.monotonic() > deadline:
-            raise UserError(
-                f"The worker on {socket.gethostname()} cannot see the run folder {store.location}.\n"
-                "  Give --run-dir a folder on storage that every node mounts at the same path."
-            )
-        time.sleep(0.2)
+    try:
+        get_when_visible(store, witness_key)
+    except FileNotFoundError:
+        raise UserError(
+            f"The worker on {socket.gethostname()} cannot see the run folder {store.location}.\n"
+            "  Give --run-dir a folder on storage that every node mounts at the same path."
+        ) from None

@@ -2,11 +2,15 @@
 
 import os
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 from orchestrator.errors import ShardwiseError
+from orchestrator.store.retry import retry_transient
+
+#: A pattern for what follows an object's key in the name of a file that is still being written.
+PARTIAL_SUFFIX = r"\.[0-9a-f]{8}\.partial"
 
 
 class FolderStore:
@@ -17,40 +21,41 @@ class FolderStore:
         self.location = str(root)
 
     def put(self, key: str, chunks: Iterable[bytes | memoryview], *, durable: bool = True) -> None:
-        with self._staged(key, chunks, durable) as (staged, path):
-            staged.replace(path)
+        def write() -> None:
+            with self._staged(key, chunks, durable) as (staged, path):
+                staged.replace(path)
+
+        if isinstance(chunks, Sequence):
+            retry_transient(write)
+        else:  # a stream can be read only once
+            write()
 
     def put_if_absent(self, key: str, data: bytes) -> bool:
-        with self._staged(key, [data], durable=True) as (staged, path):
-            try:
-                os.link(staged, path)
-            except FileExistsError:
-                return False
-        return True
+        def create() -> bool:
+            with self._staged(key, [data], durable=True) as (staged, path):
+                try:
+                    os.link(staged, path)
+                except FileExistsError:
+                    return False
+            return True
+
+        return retry_transient(create)
 
     def get(self, key: str) -> bytes:
-        return self.local_path(key).read_bytes()
+        return retry_transient(self.local_path(key).read_bytes)
 
     def list(self, folder: str, *, deep: bool = True) -> dict[str, int]:
-        sizes = {}
-        for parent, _, names in os.walk(self.local_path(folder)):
-            for name in names:
-                path = Path(parent, name)
-                with suppress(FileNotFoundError):
-                    sizes[path.relative_to(self.root).as_posix()] = path.stat().st_size
-            if not deep:
-                break
-        return dict(sorted(sizes.items()))
+        return dict(sorted(retry_transient(lambda: self._sizes(self.local_path(folder), deep)).items()))
 
     def delete(self, key: str) -> None:
         path = self.local_path(key)
-        path.unlink(missing_ok=True)
+        retry_transient(lambda: path.unlink(missing_ok=True))
         with suppress(OSError):  # a folder that still holds something stays
             for parent in path.parents[: len(PurePosixPath(key).parts) - 1]:
                 parent.rmdir()
 
     def append(self, key: str, lines: bytes) -> None:
-        with open(self.local_path(key), "a+b") as log:
+        with retry_transient(lambda: self.local_path(key).open("a+b")) as log:
             end = log.seek(0, os.SEEK_END)
             if end and os.pread(log.fileno(), 1, end - 1) != b"\n":  # a crash tore the last line
                 log.seek(0)
@@ -63,13 +68,32 @@ class FolderStore:
                 raise
 
     def read_log(self, key: str) -> bytes:
-        return self.get(key) if self.local_path(key).exists() else b""
+        try:
+            return self.get(key)
+        except FileNotFoundError:
+            return b""
 
     def local_path(self, key: str) -> Path:
         path = Path(os.path.realpath(self.root / key))
         if not path.is_relative_to(self.root):
             raise ShardwiseError(f"{self.location}: {key} leads outside the run folder, and is not opened.")
         return path
+
+    def _sizes(self, folder: Path, deep: bool) -> dict[str, int]:
+        """Unlike `os.walk`, this raises when a folder cannot be read: a short listing would pass for the truth."""
+        try:
+            with os.scandir(folder) as scan:
+                entries = [*scan]
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        sizes = {}
+        for entry in entries:
+            path = Path(entry.path)
+            if not entry.is_dir():
+                sizes[path.relative_to(self.root).as_posix()] = _size_of(entry)
+            elif deep and not entry.is_symlink():
+                sizes |= self._sizes(path, deep)
+        return sizes
 
     @contextmanager
     def _staged(self, key: str, chunks: Iterable[bytes | memoryview], durable: bool) -> Iterator[tuple[Path, Path]]:
@@ -85,10 +109,19 @@ class FolderStore:
                     os.fsync(file.fileno())
             yield staged, path
         finally:
-            staged.unlink(missing_ok=True)
+            with suppress(OSError):
+                staged.unlink()
         if durable:
             for entry in (path, *created):
                 _sync_folder(entry.parent)
+
+
+def _size_of(entry: os.DirEntry[str]) -> int:
+    """A file that has a name but cannot be found is listed with size 0. It may well be there a moment later."""
+    try:
+        return entry.stat().st_size
+    except FileNotFoundError:
+        return 0
 
 
 def _sync_folder(folder: Path) -> None:

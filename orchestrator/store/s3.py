@@ -1,28 +1,34 @@
 """A run folder on S3, or on anything that speaks its protocol. Nothing is ever renamed or appended to."""
 
 import errno
+import functools
+import os
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, TypeVar
 
 import fsspec
 
 #: A log's newest segment is rewritten with every addition, until it is this large.
 _SEGMENT_BYTES = 2**16
+Result = TypeVar("Result")
 
 
-@contextmanager
-def _as_os_errors() -> Iterator[None]:
-    """So that callers retry a broken connection as they would a failing disk."""
-    try:
-        yield
-    except Exception as error:
-        if not type(error).__module__.startswith(("botocore", "aiobotocore", "aiohttp")):
-            raise
-        raise OSError(errno.EIO, str(error)) from error
+def _as_os_errors(method: Callable[..., Result]) -> Callable[..., Result]:
+    """Callers then treat a broken connection as they would a failing disk."""
+
+    @functools.wraps(method)
+    def translating(store: "S3Store", *arguments: Any, **options: Any) -> Result:
+        try:
+            return method(store, *arguments, **options)
+        except Exception as error:
+            if not type(error).__module__.startswith(("botocore", "aiobotocore", "aiohttp", "fsspec")):
+                raise
+            raise OSError(errno.EIO, str(error) or type(error).__name__, store.location) from error
+
+    return translating
 
 
 def _status_of(error: OSError) -> int | None:
@@ -35,13 +41,15 @@ class S3Store:
     def __init__(self, url: str) -> None:
         self.location = url.rstrip("/")
         self._root = self.location.removeprefix("s3://")
-        self._s3 = fsspec.filesystem("s3", use_listings_cache=False, skip_instance_cache=True)
+        # Callers retry too. With botocore's own five tries, an outage would go unreported for half a minute.
+        retries = {} if "AWS_MAX_ATTEMPTS" in os.environ else {"retries": {"mode": "standard", "total_max_attempts": 3}}
+        self._s3 = fsspec.filesystem("s3", use_listings_cache=False, skip_instance_cache=True, config_kwargs=retries)
         #: For each log, the number and the content of the segment that this process is writing.
         self._tails: dict[str, tuple[int, bytes]] = {}
         self._copies: dict[str, IO[bytes]] = {}
         self._copying = threading.Lock()
 
-    @_as_os_errors()
+    @_as_os_errors
     def put(self, key: str, chunks: Iterable[bytes | memoryview], *, durable: bool = True) -> None:
         if isinstance(chunks, Sequence):
             self._s3.pipe_file(self._path(key), b"".join(chunks))
@@ -51,7 +59,7 @@ class S3Store:
             spool.flush()
             self._s3.put_file(spool.name, self._path(key))
 
-    @_as_os_errors()
+    @_as_os_errors
     def put_if_absent(self, key: str, data: bytes) -> bool:
         try:
             self._s3.pipe_file(self._path(key), data, mode="create")
@@ -63,11 +71,11 @@ class S3Store:
             return False
         return True
 
-    @_as_os_errors()
+    @_as_os_errors
     def get(self, key: str) -> bytes:
         return self._s3.cat_file(self._path(key))
 
-    @_as_os_errors()
+    @_as_os_errors
     def list(self, folder: str, *, deep: bool = True) -> dict[str, int]:
         try:
             path = self._path(folder)
@@ -77,7 +85,7 @@ class S3Store:
         files = (one for one in found if one["type"] == "file")
         return dict(sorted((one["name"].removeprefix(f"{self._root}/"), one["size"]) for one in files))
 
-    @_as_os_errors()
+    @_as_os_errors
     def delete(self, key: str) -> None:
         self._s3.rm_file(self._path(key))
 
@@ -90,7 +98,7 @@ class S3Store:
     def read_log(self, key: str) -> bytes:
         return b"".join(map(self.get, self.list(key.rpartition(".")[0])))
 
-    @_as_os_errors()
+    @_as_os_errors
     def local_path(self, key: str) -> Path:
         """A copy with no name, which the system removes when this process ends, however it does."""
         with self._copying:

@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from orchestrator.errors import UserError
 from orchestrator.job.schema import Job
+from orchestrator.models.batch_norm import tolerating_one_sample
 from orchestrator.models.build import model_code
 
 
@@ -41,7 +43,8 @@ class Head(nn.Module):
                 value / lengths[number, :, None].clamp(min=1) if column.pooling == "mean" else value.clone()
             )
         more = {"lengths": dict(zip(embeddings, lengths.long(), strict=True))} if self._takes_lengths else {}
-        with model_code(), torch.autocast(dense.device.type, torch.bfloat16, self._job.precision.dense == "bf16"):
+        autocast = torch.autocast(dense.device.type, torch.bfloat16, self._job.precision.dense == "bf16")
+        with model_code(), autocast, tolerating_one_sample(self.dense) if len(dense) == 1 else nullcontext():
             logits = self.dense(dense, embeddings, **more)
         return _shaped(logits, "The model", len(dense), len(self._job.data.label))
 

@@ -150,7 +150,8 @@ def _input_s(batch: Batch, workload: Workload) -> float:
     times_s = []
     with tempfile.TemporaryFile() as file:
         # An empty record between every two, so that no two share a read.
-        os.writev(file.fileno(), [words.data, np.concatenate([[0], np.repeat(record_ends, 2)]).data])
+        index = records.index_entries(words, np.repeat(record_ends, 2), 0, 0)
+        os.writev(file.fileno(), [words.data, bytes(8), index.data])
         for _ in range(3):
             began_at = time.perf_counter()
             Order(range(10**5), count, 0).rows_at(0, np.arange(count)).argsort()

@@ -37,7 +37,7 @@ class Assignment:
     @property
     def order(self) -> Order:
         seed = self.job.train.seed if self.job.data.shuffle else None
-        return Order(self.train.rows, self.job.train.global_batch, seed)
+        return Order(self.train.rows, self.job.train.global_batch, seed, self.job.train.drop_last)
 
     @property
     def last_step(self) -> int:
@@ -179,6 +179,8 @@ class Pulse:
     records: tuple[StepRecord, ...] = ()
     printed: str = ""
     reports: tuple[Report, ...] = ()
+    #: Why its process cannot be relied on at present, if that is so.
+    unfit: str | None = None
 
 
 @dataclass(frozen=True)
@@ -198,6 +200,8 @@ class Raised:
     #: Text for an error that another try may get past, such as a broken connection.
     error: ShardwiseError | str
     pulse: Pulse
+    #: Why this process must be replaced, if it must.
+    unfit: str | None = None
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 
+from orchestrator.worker.health import unfit_now
 from orchestrator.worker.protocol import Activity, Orders, Pulse, Report, StepRecord
 
 _MOST_PRINTED = 2**16
@@ -106,4 +107,5 @@ class Vitals(io.TextIOBase):
                 records=records,
                 printed=printed,
                 reports=reports,
+                unfit=unfit_now(),
             )

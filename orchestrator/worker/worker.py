@@ -1,6 +1,7 @@
 """The worker. Its public methods are the calls that the driver makes, one at a time."""
 
 import gc
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -49,7 +50,8 @@ class Worker:
         check_visible(self._store, self._work.witness_key)
         for key, _ in self._work.train.dataset.segments:  # from object storage, to this machine
             self._vitals.enter("storage")
-            self._store.local_path(key)
+            with suppress(FileNotFoundError):  # the first read of it has it rebuilt
+                self._store.local_path(key)
         rehearse(self._job, self._links, self._device)
         gc.collect()
         gc.freeze()  # makes the collection after each generation quick

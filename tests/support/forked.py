@@ -107,6 +107,9 @@ class ForkedGroup:
     def set_gauges(self, run, values):
         pass
 
+    def capacity(self):
+        return len(self.workers)
+
     def leaving_nodes(self):
         return set()
 

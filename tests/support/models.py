@@ -2,10 +2,13 @@
 
 import json
 import os
+import resource
+import shutil
 import signal
 import subprocess
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import torch
@@ -48,6 +51,14 @@ class OwnParts(Smooth):
 
     def sample_loss(self, logits, labels):
         return (logits.sigmoid() - labels).square()
+
+
+class Normalized(Smooth):
+    """With batch norm, with and without running statistics."""
+
+    def __init__(self, dense_features, embedding_dims, tasks, sequences):
+        super().__init__(dense_features, embedding_dims, tasks, sequences)
+        self.hidden = nn.Sequential(self.hidden, nn.BatchNorm1d(16), nn.BatchNorm1d(16, track_running_stats=False))
 
 
 class Scripted(Smooth):
@@ -135,6 +146,21 @@ def _do(worker, folder, action, amount=None):
             time.sleep(0.01)
     elif action == "raise":
         raise ZeroDivisionError("a bug in the model")
+    elif action == "device-fault":
+        raise torch.AcceleratorError("CUDA error: uncorrectable ECC error encountered")
+    elif action == "nccl-fault":
+        raise torch.distributed.DistBackendError("NCCL error: unhandled system error")
+    elif action == "device-assert":
+        raise torch.AcceleratorError("CUDA error: device-side assert triggered")
+    elif action == "out-of-memory":
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+    elif action == "starve":  # of address space, and then wait as for a thread that could not start
+        resource.setrlimit(resource.RLIMIT_AS, (2**28, 2**28))
+        time.sleep(10_000)
+    elif action == "warn":
+        warnings.warn("a word from the model", stacklevel=1)
+    elif action == "delete-cache":
+        shutil.rmtree(folder / "run" / "cache")
     elif action == "lag":  # as on a GPU
         worker._shift._lag = 1
     elif action == "print":

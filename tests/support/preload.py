@@ -3,11 +3,10 @@
 import gc
 import warnings
 
-warnings.simplefilter("ignore")
+with warnings.catch_warnings(action="ignore"):
+    import torch
 
-import torch  # noqa: E402
-
-import orchestrator.worker.worker  # noqa: E402, F401
+    import orchestrator.worker.worker  # noqa: F401
 
 torch.optim.Adam([torch.nn.Parameter(torch.zeros(1))]).step()  # its first use imports for a second
 gc.freeze()

@@ -97,7 +97,8 @@ class Reference:
 
     def rows_of(self, step):
         batch = self.job.train.global_batch
-        epoch, within = divmod(step, math.ceil(self.train_rows / batch))
+        rounded = math.floor if self.job.train.drop_last else math.ceil
+        epoch, within = divmod(step, rounded(self.train_rows / batch))
         positions = np.arange(within * batch, min((within + 1) * batch, self.train_rows))
         if not self.job.data.shuffle:
             return positions

@@ -18,6 +18,7 @@ from rich.console import Console
 from orchestrator.checkpoint.history import History
 from orchestrator.checkpoint.manifest import File
 from orchestrator.checkpoint.reader import files_of
+from orchestrator.checkpoint.retention import Inventory, Retention
 from orchestrator.control.mailbox import Mailbox
 from orchestrator.data.dataset import Split
 from orchestrator.driver import briefing
@@ -70,7 +71,16 @@ class Simulation:
         output = io.StringIO()
         journal = Journal(self.store, work, Progress(Console(file=output)), self)
         try:
-            saver = Saver(work, origin, known, None, self.store, journal, self.now)
+            saver = Saver(
+                work,
+                origin,
+                known,
+                Retention(self.store, known, Inventory(), lambda _: None),
+                None,
+                self.store,
+                journal,
+                self.now,
+            )
             return Controller(
                 work,
                 Planning(self.job, workload),
@@ -79,6 +89,7 @@ class Simulation:
                 self,
                 self,
                 journal,
+                rebuild_cache=None,
             ).run()
         finally:
             self.said = output.getvalue()
@@ -147,6 +158,9 @@ class Simulation:
 
     def set_gauges(self, run, values):
         pass
+
+    def capacity(self):
+        return len(set(self.nodes) - self.leaving)
 
     def leaving_nodes(self):
         return set(self.leaving)

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 from orchestrator.store.folder import FolderStore
+from tests.support.flaky import FlakyStorage
 
 _patches, _mended = ExitStack(), threading.Event()
 
@@ -54,7 +55,9 @@ def act(action, folder, argument):
         assert argument not in key, f"{key} was read"
         return real()
 
-    if action == "record":
+    if action == "flaky-writes":
+        _patches.enter_context(FlakyStorage(folder / "run", int(argument)).installed())
+    elif action == "record":
         _patches.enter_context(recording(folder))
     elif action == "mend-writes":
         _patches.close()

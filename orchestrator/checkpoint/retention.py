@@ -1,0 +1,235 @@
+"""Commit checkpoints, and delete those that are no longer needed. No other code deletes a checkpoint's files.
+
+A file is deleted only if Shardwise gave it its name, and only on proof that no checkpoint needs it. An error or a
+missing name proves nothing, since storage may fail for a moment or show a new file late.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from orchestrator.checkpoint import holds, writer
+from orchestrator.checkpoint.history import History
+from orchestrator.checkpoint.manifest import (
+    FOLDER,
+    LISTING_NAME,
+    DamagedError,
+    Manifest,
+    Point,
+    manifest_key,
+    read_manifest,
+)
+from orchestrator.errors import ShardwiseError
+from orchestrator.store import Store, get_when_visible
+from orchestrator.store.folder import PARTIAL_SUFFIX
+
+_SAVED_FILE = re.compile(
+    rf"({FOLDER}/\d{{10,}}-[0-9a-f]{{8}})/(layer\.json|(dense|rows-\d+-\d+)\.safetensors)({PARTIAL_SUFFIX})?"
+)
+_PARTIAL_FILE = re.compile(rf"{FOLDER}/(step-\d{{10,}}(\.\d+)?\.json|ids/[0-9a-f]{{16}}\.arrow){PARTIAL_SUFFIX}")
+_IDS_FILE = re.compile(rf"{FOLDER}/ids/[0-9a-f]{{16}}\.arrow")
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """What one holder of a run folder tells the next, whose listings may not show every manifest yet."""
+
+    last_committed: Point | None = None
+    points: tuple[Point, ...] = ()
+
+
+def commit(store: Store, manifest: Manifest) -> None:
+    """Create a manifest, which is what makes its checkpoint exist."""
+    key = manifest_key(*manifest.point)
+    content = manifest.dumps()
+    # An earlier try may have failed only after it had taken effect.
+    if not store.put_if_absent(key, content) and get_when_visible(store, key) != content:
+        raise ShardwiseError(
+            f"{store.location} has a checkpoint of step {manifest.step} from another driver. "
+            "Run the same command again to carry on from it."
+        )
+
+
+def to_keep(manifests: Sequence[Manifest], keep: int, only_edits: bool) -> list[Manifest]:
+    """Of checkpoints given oldest first: the newest `keep`, the best, and the newest on a second base.
+
+    Edits do not push out what training saved: the newest `keep` steps each keep their first and last checkpoint.
+    With `only_edits`, all steps do.
+    """
+    last_of_step = {manifest.step: manifest.point for manifest in manifests}
+    first_of_step = {manifest.step: manifest.point for manifest in reversed(manifests)}
+    newest_steps = sorted(last_of_step)[-keep:]
+    standing = manifests[-1].standing
+    kept: list[Manifest] = []
+    for manifest in reversed(manifests):
+        is_first_or_last = manifest.point in (first_of_step[manifest.step], last_of_step[manifest.step])
+        is_best = standing is not None and standing.best_step == manifest.step
+        step_is_kept = only_edits or is_best or manifest.step in newest_steps
+        bases = {one.base for one in kept if one.base}
+        is_on_second_base = len(bases) == 1 and manifest.base is not None and manifest.base not in bases
+        if len(kept) < keep or (is_first_or_last and step_is_kept) or is_on_second_base:
+            kept.append(manifest)
+    return kept
+
+
+class Retention:
+    """Changes the set of checkpoints, for the one process that holds the run folder.
+
+    Nobody else deletes meanwhile, so a checkpoint that was seen once exists, whatever a later listing says.
+    """
+
+    def __init__(
+        self, store: Store, history: History, inherited: Inventory, announce: Callable[[Inventory], None]
+    ) -> None:
+        """`announce` is called after every change, with what the next holder of the folder should inherit."""
+        self._store = store
+        self._history = history
+        self._announce = announce
+        #: Every checkpoint that is known to exist, with its manifest once that has been read.
+        self._known: dict[Point, Manifest | None] = dict.fromkeys([*inherited.points, *history.points()])
+        #: Commits that raised an error, and may have taken effect all the same.
+        self._unconfirmed: dict[Point, Manifest] = {}
+        self._own_folders: set[str] = set()
+        self._last_commit: Manifest | None = None
+
+    def points(self) -> list[Point]:
+        """Every checkpoint that exists, oldest first."""
+        self._known = dict.fromkeys(self._history.points()) | self._known
+        return sorted(self._known)
+
+    def new_folder(self, step: int) -> str:
+        """Name the folder of a save. Only this process can commit it, so it knows when the folder is unused."""
+        folder = writer.new_folder(step)
+        self._own_folders.add(folder)
+        return folder
+
+    def commit(self, manifest: Manifest) -> None:
+        try:
+            commit(self._store, manifest)
+        except OSError:
+            self._unconfirmed[manifest.point] = manifest
+            raise
+        self._unconfirmed.pop(manifest.point, None)
+        self._own_folders -= manifest.folders
+        self._known[manifest.point] = manifest
+        self._last_commit = manifest
+        self._publish(manifest.point)
+
+    def go_back_to(self, manifest: Manifest | None) -> None:
+        """Free the names of all later checkpoints, so that their steps can be saved again."""
+        for point in sorted(self._unconfirmed):  # nobody was told that these exist
+            self._store.delete(manifest_key(*point))
+            self._known.pop(point, None)
+            del self._unconfirmed[point]
+        for point in self.points():
+            if manifest is None or point > manifest.point:
+                self._set_aside(point)
+        self._publish(manifest.point if manifest else None)
+
+    def prune(self, keep: int, unfinished: Collection[str] = (), only_edits: bool = False) -> None:
+        """After a commit, delete the checkpoints that `to_keep` leaves out, and the files that no checkpoint uses.
+
+        `unfinished` names folders that are still being written. After an error, the next call does what is left.
+        """
+        assert self._last_commit is not None, "only a commit proves that older checkpoints can go"
+        with suppress(OSError, DamagedError):
+            manifests = self._read_all(set_aside_before=self._last_commit.point)
+            kept = to_keep(manifests, keep, only_edits)
+            retired = [manifest for manifest in manifests if manifest.point not in {one.point for one in kept}]
+            # Manifests go first, so that a crash in between leaves no checkpoint that lacks a file.
+            for manifest in retired:
+                self._store.delete(manifest_key(*manifest.point))
+                del self._known[manifest.point]
+            self._delete_unused(kept, retired, unfinished)
+        self._publish(self._last_commit.point)
+
+    def clear_unfinished(self) -> None:
+        """Delete what abandoned saves have left. This needs no commit, for which a full disk would have no room."""
+        with suppress(OSError, DamagedError):
+            manifests = [*self._read_all(), *self._unconfirmed.values()]
+            in_use = {folder for manifest in manifests for folder in manifest.folders}
+            sizes = self._store.list(FOLDER)
+            in_use |= holds.held_folders(self._store, sizes)
+            for folder, keys in _saved_folders(sizes).items():
+                if folder not in in_use and (folder in self._own_folders or self._is_unfinished(folder, sizes)):
+                    listing_key = f"{folder}/{LISTING_NAME}"
+                    self._delete([key for key in keys if key != listing_key])
+                    self._store.delete(listing_key)
+            self._delete([key for key in sizes if _PARTIAL_FILE.fullmatch(key)])
+
+    def _publish(self, last_committed: Point | None) -> None:
+        self._history.expect(last_committed)
+        self._announce(Inventory(last_committed, tuple(sorted(self._known))))
+
+    def _is_unfinished(self, folder: str, sizes: Mapping[str, int]) -> bool:
+        """A commit needs the folder's listing. Creating an empty one in its place proves that there was none."""
+        key = f"{folder}/{LISTING_NAME}"
+        if sizes.get(key):
+            return False
+        return self._store.put_if_absent(key, b"") or self._store.get(key) == b""
+
+    def _delete_unused(
+        self, kept: Sequence[Manifest], retired: Sequence[Manifest], unfinished: Collection[str]
+    ) -> None:
+        # This listing follows the manifests' deletion, so it has the hold of every reader that still found one.
+        sizes = self._store.list(FOLDER)
+        folders = _saved_folders(sizes)
+        protected = holds.held_folders(self._store, sizes) | set(unfinished)
+        known = {folder for manifest in (*kept, *retired) for folder in manifest.folders}
+        unknown = folders.keys() - known - protected
+        # A later step's folder may belong to a manifest that has not shown yet, which may need any other.
+        if any(_step_of(folder) > kept[0].step for folder in unknown):
+            protected |= unknown
+        for folder in folders.keys() - protected:
+            users = [manifest for manifest in kept if folder in manifest.folders]
+            self._delete([key for key in folders[folder] if not any(manifest.uses(key) for manifest in users)])
+        self._delete([key for key in sizes if _PARTIAL_FILE.fullmatch(key)])
+        ids_in_use = {file.key for manifest in kept for file in manifest.origin.ids.values()}
+        if not protected:
+            self._delete([key for key in sizes if _IDS_FILE.fullmatch(key) and key not in ids_in_use])
+
+    def _read_all(self, set_aside_before: Point | None = None) -> list[Manifest]:
+        """All checkpoints, oldest first. One that cannot be read may need any file, so it raises or is set aside."""
+        manifests = []
+        for point in self.points():
+            try:
+                manifests.append(self._read(point))
+            except DamagedError as error:
+                if set_aside_before is None or point > set_aside_before:
+                    raise
+                self._history.warn(f"Warning: {error}")
+                self._set_aside(point)
+        return manifests
+
+    def _read(self, point: Point) -> Manifest:
+        manifest = self._known[point] or read_manifest(self._store, *point)
+        self._known[point] = manifest
+        return manifest
+
+    def _set_aside(self, point: Point) -> None:
+        try:
+            folders = self._read(point).folders
+        except DamagedError:
+            folders = {folder for folder in _saved_folders(self._store.list(FOLDER)) if _step_of(folder) <= point.step}
+        where = holds.set_aside(self._store, point, folders)
+        del self._known[point]
+        self._history.warn(f"The checkpoint of {point} is set aside. {where}")
+
+    def _delete(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            self._store.delete(key)
+
+
+def _saved_folders(keys: Collection[str]) -> dict[str, list[str]]:
+    """The files that saves have written, by folder."""
+    folders = defaultdict(list)
+    for key in keys:
+        if match := _SAVED_FILE.fullmatch(key):
+            folders[match[1]].append(key)
+    return folders
+
+
+def _step_of(folder: str) -> int:
+    return int(folder.rpartition("/")[2].partition("-")[0])
