@@ -117,7 +117,7 @@ def test_batches_hold_the_steps_rows_however_the_cache_is_cut(case, monkeypatch)
 
     for key in case.store.list("cache"):
         case.store.put(key, [b"\xff" * len(case.store.get(key))])
-    with pytest.raises(ShardwiseError, match=r"is damaged.*Delete it"):
+    with pytest.raises(ShardwiseError, match=r"0-0\.records is damaged.*rebuilt from the data"):
         next(read_batches(case.store, split, job.data, Order(range(641), 32, 0), range(1), 0, 1, 1))
 
 

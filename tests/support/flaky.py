@@ -77,7 +77,7 @@ class FlakyStorage:
             number = errno.ENOENT
         elif draw < 0.04:
             number = self.random.choice([errno.ESTALE, errno.EIO])
-        elif draw < 0.06 and in_checkpoints and kind in ("list", "read") and path.endswith(("checkpoints", "json")):
+        elif draw < 0.06 and in_checkpoints and (kind == "list" or (kind == "read" and os.path.isfile(path))):
             number = errno.ENOENT
         elif draw < 0.08 and in_checkpoints and threading.current_thread() is threading.main_thread():
             number = errno.ENOSPC if kind == "write" else errno.EACCES
