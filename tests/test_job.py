@@ -1,8 +1,10 @@
+import tracemalloc
+
 import pytest
 
 from orchestrator.errors import UserError
 from orchestrator.job.changes import changes
-from orchestrator.job.load import load_job
+from orchestrator.job.load import MAX_FILE_BYTES, load_job
 from orchestrator.models.catalog import built_in_arguments
 from tests.support.runs import ROOT
 
@@ -60,6 +62,8 @@ def test_names_stay_as_written(load, encoding):
         (TABLES + "model: {args: {tops: [4]}}", r"unknown key model.args.tops. Did you mean top\?"),
         (TABLES + "a: &a [*a]", "levels"),
         (TABLES + "a: " + "[" * 10_000, "levels|nesting depth"),
+        (TABLES + f"model: {{args: {{a: &a {'x' * 2**20}, b: [{'*a, ' * 20}]}}}}", "job.yaml:3: over 16 MiB of text"),
+        (TABLES + f"a: &a {{? {'k' * 2**20}: 1}}\nb: [{'*a, ' * 21}]", "job.yaml:4: over 16 MiB of text"),
     ],
     ids=lambda value: value[-30:],
 )
@@ -79,6 +83,18 @@ def test_mistakes_are_named_with_their_place(load, text, message):
 def test_mistakes_in_overrides_name_the_override(load, override, message):
     with pytest.raises(UserError, match=message):
         load(TABLES, override)
+
+
+def test_aliases_are_counted_before_they_are_expanded(load):
+    levels = [f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 10}]" for n in range(9)]
+    tracemalloc.start()
+    try:
+        with pytest.raises(UserError, match="over 2,000,000 values"):
+            load(TABLES + "a0: &a0 x\n" + "\n".join(levels))
+        peak_bytes = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak_bytes < MAX_FILE_BYTES + 2**20  # the buffer that the file is read into
 
 
 def test_only_what_bears_on_learning_counts_as_a_change(load):

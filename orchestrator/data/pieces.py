@@ -6,16 +6,24 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from orchestrator.data.dialect import Dialect
-from orchestrator.data.files import open_file, unreadable
+from orchestrator.data import json_lines
+from orchestrator.data.arrow_types import as_type, common_type
+from orchestrator.data.dialect import MAX_COLUMNS, Dialect, too_many_columns
+from orchestrator.data.files import is_storage_failure, open_file, storage_failure, unreadable
+from orchestrator.data.parquet import read_parquet_batches
 from orchestrator.data.sources import DataFile, Span, spans_of
-from orchestrator.data.text import BLOCK_BYTES, read_blocks
+from orchestrator.data.text import BLOCK_BYTES, Block, CsvBlock, read_blocks
 from orchestrator.errors import UserError
 
-_PIECE_ROWS, _PIECE_BYTES = 8192, 2**24
-_SAMPLE_PLACES, _SAMPLE_BYTES = 32, 2**25
+_PIECE_ROWS = 8192
+_PIECE_BYTES = 2**24
+_SAMPLE_PLACES = 32
+#: A sample decodes about this much, over all its places.
+_SAMPLE_BYTES = 2**25
+_SAMPLE_PIECE_ROWS = 2**17
+#: Even an empty cell takes this much memory.
+_CELL_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -28,72 +36,187 @@ class Piece:
     #: Lines that made no row, and what is wrong with the first.
     ragged: int = 0
     describe_ragged: Callable[[], str] = str
+    #: These columns are text in some files of the data set, and have another type in others.
+    mixed_columns: frozenset[str] = frozenset()
 
     def only(self, rows: np.ndarray) -> "Piece":
         return replace(self, batch=self.batch.take(rows), numbers=self.numbers[rows])
+
+    def passed_through(self, name: str) -> pa.Array:
+        """Return a column to copy to an output. If it is text in any file of the data set, it is text in all."""
+        values = self.batch[name]
+        return as_type(values, pa.large_string()) if name in self.mixed_columns else values
 
 
 def read_pieces(
     spans: Sequence[Span], names: Sequence[str] | None, piece_bytes: int | None = None, keep_empty: bool = False
 ) -> Iterator[Piece]:
-    """The named columns, or all. Even one huge row group is streamed. Text rows with nothing in them are left out."""
-    for _, own in itertools.groupby(spans, key=lambda span: span.file.path):
-        file = (together := list(own))[0].file
-        in_file = None if names is None else [name for name in names if name not in file.partition]
+    """Yield the named columns, or all. CSV rows with nothing in them are left out, unless `keep_empty` is set.
+
+    A failure of the storage stays an OSError, since it is worth another try.
+    """
+    for _, group in itertools.groupby(spans, key=lambda span: span.file.path):
+        own_spans = list(group)
+        file = own_spans[0].file
+        in_file = None if names is None else [name for name in names if name not in file.constants]
         try:
-            for piece in (_text_pieces if file.dialect else _parquet_pieces)(together, in_file, piece_bytes):
-                yield _with_partition(piece if keep_empty or not file.dialect else _filled(piece), file, names)
+            if file.dialect is None:
+                pieces = _parquet_pieces(own_spans, in_file, piece_bytes)
+            else:
+                pieces = _text_pieces(own_spans, in_file, piece_bytes, keep_empty)
+            for piece in pieces:
+                yield replace(piece, batch=_with_constants(piece, file, names), mixed_columns=file.mixed_columns)
         except FileNotFoundError:
             raise UserError(f"{file.path} is missing on a worker. Keep the data where every node sees it.") from None
         except (pa.ArrowException, OSError, UnicodeError) as error:
-            if getattr(error, "errno", None):  # the storage failed, not the file: worth another try
+            if is_storage_failure(error):
                 raise
             raise unreadable(file.path, error) from None
 
 
-def sample_pieces(files: Sequence[DataFile], names: Sequence[str] | None, rows: int) -> Iterator[Piece]:
-    """About so many rows from all over the data: at each place, evenly spaced ones from what the budget reads."""
+def sample_pieces(files: Sequence[DataFile], names: Sequence[str] | None, rows: int) -> list[Piece]:
+    """Return about so many rows from all over the data: at each place, evenly spaced ones of those that it reads.
+
+    Without `names` the pieces are for guessing roles, and each column has one type in all of them.
+    """
     spans = spans_of(files, _SAMPLE_BYTES // _SAMPLE_PLACES)
     chosen = np.unique(np.linspace(0, len(spans) - 1, _SAMPLE_PLACES).round().astype(int))
+    sample = []
     for number in chosen:
-        for piece in itertools.islice(read_pieces([spans[number]], names, _SAMPLE_BYTES // len(chosen)), 1):
-            yield piece.only(np.arange(0, len(piece.batch), max(1, len(piece.batch) * len(chosen) // rows)))
+        pieces = _first_pieces(spans[number], names, _SAMPLE_BYTES // len(chosen))
+        stride = max(1, sum(len(piece.batch) for piece in pieces) * len(chosen) // rows)
+        before = 0
+        for piece in pieces:
+            sample.append(piece.only(np.arange(-before % stride, len(piece.batch), stride)))
+            before += len(piece.batch)
+        # Each place gives at least one row, so very large rows must end the sample early.
+        if sum(map(_decoded_bytes, sample)) > 4 * _SAMPLE_BYTES:
+            break
+    return _with_common_types(sample) if names is None else sample
+
+
+def _first_pieces(span: Span, names: Sequence[str] | None, most_bytes: int) -> list[Piece]:
+    pieces = []
+    size_bytes = 0
+    try:
+        for piece in read_pieces([span], names, most_bytes):
+            pieces.append(piece)
+            size_bytes += _decoded_bytes(piece)
+            # A Parquet piece ends before the row that would exceed the budget, so it may fall a little short.
+            if size_bytes > 0.75 * most_bytes:
+                break
+    except OSError as error:
+        raise storage_failure(span.file.path, error) from None
+    return pieces
+
+
+def _decoded_bytes(piece: Piece) -> int:
+    cells = (len(piece.batch) + piece.ragged) * piece.batch.num_columns
+    return max(piece.batch.nbytes, cells * _CELL_BYTES)
+
+
+def _with_common_types(pieces: list[Piece]) -> list[Piece]:
+    """Give each column one type in all pieces. A key that some lines of JSON lack is null there."""
+    names = list(dict.fromkeys(name for piece in pieces for name in piece.batch.schema.names))
+    columns = [dict(zip(piece.batch.schema.names, piece.batch.columns, strict=True)) for piece in pieces]
+    for name in names:
+        for piece, own in zip(pieces, columns, strict=True):
+            if piece.dialect and piece.dialect.json_keys and name not in own:
+                own[name] = pa.nulls(len(piece.batch))
+        holders = [own for own in columns if name in own]
+        parts = [own[name] for own in holders]
+        for own, part in zip(holders, _in_one_type(parts, prefer_text=pieces[0].dialect is not None), strict=True):
+            own[name] = part
+    return [replace(piece, batch=pa.record_batch(own)) for piece, own in zip(pieces, columns, strict=True)]
+
+
+def _in_one_type(parts: list[pa.Array], prefer_text: bool) -> list[pa.Array]:
+    """Where text meets other types, the data set's first file decides, as its dialect is used to read the sample."""
+    kinds = [part.type for part in parts if part.null_count < len(part)] or [parts[0].type]
+    typed = common_type(kind for kind in kinds if kind not in (pa.string(), pa.large_string()))
+    targets = [common_type(kinds)]
+    if typed != pa.null() and not prefer_text:
+        targets.insert(0, typed)
+    for target in targets:
+        try:
+            return [as_type(part, target) for part in parts]
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            continue
+    return [as_type(part, pa.large_string()) for part in parts]
 
 
 def _parquet_pieces(spans: Sequence[Span], names: Sequence[str] | None, piece_bytes: int | None) -> Iterator[Piece]:
-    file, groups = spans[0].file, [span.start for span in spans]
-    at, (rows, size_bytes) = sum(rows for rows, _ in file.groups[: groups[0]]), file.groups[groups[0]]
-    fitting = max(rows * (piece_bytes or _PIECE_BYTES) // max(size_bytes, 1), 64)
-    with open_file(file.path) as stream:
-        parquet = pq.ParquetFile(stream, buffer_size=2**18, pre_buffer=False)
-        for batch in parquet.iter_batches(min(fitting, 2**20 if piece_bytes else _PIECE_ROWS), groups, names, False):
-            yield Piece(batch, at + np.arange(len(batch)), lambda row: f"{file.path}, row {row + 1}")
-            at += len(batch)
-
-
-def _text_pieces(spans: Sequence[Span], names: Sequence[str] | None, piece_bytes: int | None) -> Iterator[Piece]:
     file = spans[0].file
-    assert file.dialect is not None
-    names = [name for name in dict.fromkeys(file.dialect.names) if name] if names is None else names
-    for block in read_blocks(file.path, file.dialect, spans[0].start, spans[-1].stop, piece_bytes or BLOCK_BYTES):
-        batch = block.parse(names)
-        yield Piece(batch, np.arange(len(batch)), block.place, file.dialect, block.ragged, block.describe_ragged)
+    groups = [span.start for span in spans]
+    first_row = sum(rows for rows, _ in file.groups[: groups[0]])
+    max_rows = _SAMPLE_PIECE_ROWS if piece_bytes else _PIECE_ROWS
+    with open_file(file.path) as stream:
+        for batch in read_parquet_batches(stream, file.path, names, groups, max_rows, piece_bytes or _PIECE_BYTES):
+            yield Piece(batch, first_row + np.arange(len(batch)), lambda row: f"{file.path}, row {row + 1}")
+            first_row += len(batch)
 
 
-def _filled(piece: Piece) -> Piece:
-    if not all(column.null_count for column in piece.batch.columns):
+def _text_pieces(
+    spans: Sequence[Span], names: Sequence[str] | None, piece_bytes: int | None, keep_empty: bool
+) -> Iterator[Piece]:
+    file = spans[0].file
+    dialect = file.dialect
+    assert dialect is not None
+    block_bytes = min(piece_bytes or BLOCK_BYTES, BLOCK_BYTES)
+    for block in read_blocks(file.path, dialect, spans[0].start, spans[-1].stop, block_bytes, file.bytes):
+        if dialect.json_keys:
+            yield from _json_pieces(block, names, piece_bytes or _PIECE_BYTES)
+        else:
+            piece = _csv_piece(CsvBlock(block), dialect, names)
+            yield piece if keep_empty else _without_empty_rows(piece)
+
+
+def _csv_piece(block: CsvBlock, dialect: Dialect, names: Sequence[str] | None) -> Piece:
+    if names is None:
+        names = [name for name in dict.fromkeys(dialect.names) if name]
+    # Even if the folder names hold all the columns that are wanted, one must be parsed to count the rows.
+    batch = block.parse(names) if names else block.parse(dialect.names[:1]).select([])
+    return Piece(batch, np.arange(len(batch)), block.place, dialect, block.ragged, block.describe_ragged)
+
+
+def _json_pieces(block: Block, names: Sequence[str] | None, piece_bytes: int) -> Iterator[Piece]:
+    dialect = block.dialect
+    assert dialect.json_keys is not None
+    rows = json_lines.parse_lines(block.content.decode())
+    columns = json_lines.keys_of(rows.objects) if names is None else names
+    if len(columns) > MAX_COLUMNS:
+        raise too_many_columns(block.path, len(columns))
+    # A key that a line leaves out takes no room in the file, but it does in memory.
+    most_rows = max(piece_bytes // (_CELL_BYTES * max(len(columns), 1)), 1)
+    for part in json_lines.in_parts(rows, most_rows):
+        if names is None:
+            batch = json_lines.as_sample_batch(part, columns, dialect.json_keys.lists, dialect.missing)
+            lines = part.lines if columns else []
+            problems = part.problems
+        else:
+            batch, lines, problems = json_lines.as_batch(part, columns, dialect.json_keys.lists, dialect.missing)
+
+        def describe_first(problems: dict[int, str] = problems) -> str:
+            line = min(problems)
+            return f"{block.place(line)}: {problems[line]}"
+
+        yield Piece(batch, np.array(lines, np.int64), block.place, dialect, len(problems), describe_first)
+
+
+def _without_empty_rows(piece: Piece) -> Piece:
+    if not piece.batch.num_columns or not all(column.null_count for column in piece.batch.columns):
         return piece
     filled = [column.is_valid().to_numpy(zero_copy_only=False) for column in piece.batch.columns]
     return piece.only(np.flatnonzero(np.any(filled, axis=0)))
 
 
-def _with_partition(piece: Piece, file: DataFile, names: Sequence[str] | None) -> Piece:
+def _with_constants(piece: Piece, file: DataFile, names: Sequence[str] | None) -> pa.RecordBatch:
+    """Add the columns that have one value in the whole file. They replace any that the file has under their names."""
     batch = piece.batch
-    for name, value in file.partition.items():
-        if name not in batch.schema.names and (names is None or name in names):
-            whole = not piece.dialect and value and value.lstrip("-").isdigit() and str(int(value)) == value
-            constant = (
-                pa.scalar(int(str(value))) if whole and len(str(value)) < 19 else pa.scalar(value, pa.large_string())
-            )
-            batch = batch.append_column(name, pa.repeat(constant, len(batch)))
-    return replace(piece, batch=batch)
+    for name, value in file.constants.items():
+        if names is not None and name not in names:
+            continue
+        column = pa.repeat(value, len(piece.numbers))
+        others = [other for other in batch.schema.names if other != name]
+        batch = batch.select(others).append_column(name, column) if others else pa.record_batch({name: column})
+    return batch

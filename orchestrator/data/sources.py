@@ -1,20 +1,25 @@
 """A data set's files, and the stripes in which they are decoded."""
 
-from collections.abc import Callable, Collection, Sequence
+import json
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
-from urllib.parse import unquote
+from typing import Literal
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from orchestrator.data.dialect import MAX_COLUMNS, Dialect, sniff
+from orchestrator.data.arrow_types import plain_type
+from orchestrator.data.dialect import MAX_COLUMNS, Dialect, FileStart, sniff, too_many_columns
 from orchestrator.data.files import find_files, fingerprint, open_file, unreadable
+from orchestrator.data.json_lines import keys_of, parse_lines
 from orchestrator.data.layout import MAX_TABLE_ROWS, Layout
-from orchestrator.errors import UserError, suggest
+from orchestrator.data.listing import FileInfo
+from orchestrator.data.partitions import partition_of, typed_partitions
+from orchestrator.data.text import read_blocks
+from orchestrator.errors import MissingDataError, UserError, suggest
 from orchestrator.job.data import Text
 from orchestrator.job.schema import Job
 
@@ -24,6 +29,9 @@ CACHE_VERSION = 1
 _WHOLE_BYTES = 2**30
 #: The least and the most that is decoded as one task.
 STRIPE_BYTES = 2**23, 2**28
+
+#: A function with the signature of `dialect.sniff`.
+Sniff = Callable[[FileStart, Text, Sequence[str], Collection[str] | None, int], Dialect | None]
 
 
 @dataclass(frozen=True)
@@ -38,17 +46,18 @@ class DataFile:
     #: None for Parquet, which has row groups instead: the rows and the bytes of each.
     dialect: Dialect | None
     groups: tuple[tuple[int, int], ...] = ()
+    #: The columns that have one value in the whole file and are not read from it: its partition values, and null
+    #: for the columns that a Delta table gained after the file was written.
+    constants: Mapping[str, pa.Scalar] = field(default_factory=dict, hash=False)
+    #: These columns are text in some files of the data set, and have another type in others.
+    mixed_columns: frozenset[str] = frozenset()
+    #: The table format whose log is not followed, as under behavior version 1.
+    ignored_table: str | None = None
 
     @property
     def rows(self) -> int | None:
         """A text file's are known only once it has been read."""
         return None if self.dialect else sum(rows for rows, _ in self.groups)
-
-    @property
-    def partition(self) -> dict[str, str | None]:
-        """The columns that Hive keeps in folder names."""
-        pairs = (folder.partition("=") for folder in self.name.split("/")[:-1] if "=" in folder)
-        return {key: None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value) for key, _, value in pairs}
 
 
 @dataclass(frozen=True)
@@ -79,6 +88,11 @@ def estimated_rows(files: Sequence[DataFile]) -> int:
     return sum(round(file.bytes / file.dialect.line_bytes) if file.dialect else file.rows or 0 for file in files)
 
 
+def unnamed_fields(files: Sequence[DataFile]) -> list[int]:
+    """Return the positions, from 1, of the fields that hold values but are not read, since their header is empty."""
+    return sorted({number for file in files if file.dialect for number in file.dialect.unnamed_fields})
+
+
 @dataclass(frozen=True)
 class Sources:
     key: str
@@ -102,13 +116,21 @@ class Sources:
     @cached_property
     def cache_folder(self) -> str:
         """Named after all that the records depend on, so that a stale cache is never read."""
-        source = repr((self.layout, [(file.name, file.revision) for file in self.files])).encode()
+        files = [(file.name, file.revision, file.constants) for file in self.files]
+        source = repr((self.layout, files)).encode()
         return f"{CACHE_FOLDER}/v{CACHE_VERSION}-{xxhash.xxh3_64_hexdigest(source)}"
 
 
 def open_sources(job: Job, role: Literal["train", "eval"]) -> Sources:
-    layout, key = Layout.of(job), f"data.{role}"
-    files = survey(getattr(job.data, role), key, layout.columns, layout.text, layout.numeric_columns)
+    layout = Layout.of(job)
+    key = f"data.{role}"
+    pattern = getattr(job.data, role)
+    try:
+        files = survey(pattern, key, layout.columns, layout.text, layout.numeric_columns, layout=layout)
+    except MissingDataError as error:
+        if "://" in pattern:
+            raise
+        raise MissingDataError(f"{error} Paths are relative to the job file.") from None
     for name, table in job.tables.items():
         if table.rows and table.rows > MAX_TABLE_ROWS:
             raise UserError(f"tables.{name}.rows is {table.rows:,}: training takes up to {MAX_TABLE_ROWS:,}.")
@@ -121,40 +143,68 @@ def survey(
     wanted: Sequence[str],
     text: Text,
     numeric: Collection[str] | None,
-    sniff: Callable[..., Dialect | None] = sniff,
+    sniff: Sniff = sniff,
+    layout: Layout | None = None,
 ) -> tuple[DataFile, ...]:
-    """Describe every file that has rows, and check that it has the wanted columns."""
-    found = find_files(pattern, key)
-    whole = sum(info["size"] for info in found.values()) <= _WHOLE_BYTES
+    """Describe every file that has rows, and check that it has the wanted columns.
 
-    def describe(name: str, info: dict[str, Any]) -> DataFile:
+    Without a `layout` there is no job yet, and the newest behavior version applies.
+    """
+    behavior_version = layout.behavior_version if layout else Job.model_fields["behavior_version"].default
+    found = find_files(pattern, key, behavior_version)
+    whole = sum(info["size"] for info in found.values()) <= _WHOLE_BYTES
+    partitions = {name: info.get("partition", partition_of(name)) for name, info in found.items()}
+
+    def describe(name: str, info: FileInfo) -> tuple[DataFile, pa.Schema | None]:
         path = info["path"]
-        in_file = [column for column in wanted if f"/{column}=" not in f"/{name}"]
+        in_file = [column for column in wanted if column not in partitions[name]]
+        dialect = None
+        schema = None
+        groups: tuple[tuple[int, int], ...] = ()
+        later_columns = []
         try:
             with open_file(path) as file:
                 digest = fingerprint(file, info["size"], whole)
                 file.seek(0)
-                is_parquet = file.read(4) == b"PAR1" or (name.endswith(".parquet") and info["size"] > 0)
-                file.seek(0)
-                groups = _row_groups(pq.ParquetFile(file), path, in_file) if is_parquet else ()
-                dialect = None if is_parquet else sniff(file, path, text, in_file, numeric)
+                if file.read(4) == b"PAR1" or (name.endswith(".parquet") and info["size"] > 0):
+                    parquet = pq.ParquetFile(file)
+                    schema = parquet.schema_arrow
+                    stored = {*schema.names, *partitions[name]}
+                    later_columns = [column for column in info.get("table_columns", ()) if column not in stored]
+                    groups = _row_groups(parquet, path, [column for column in in_file if column not in later_columns])
+                else:
+                    dialect = sniff(FileStart.read(file, path), text, in_file, numeric, behavior_version)
         except (pa.ArrowException, OSError) as error:
             raise unreadable(path, error) from None
         changed = "" if whole else info.get("mtime") or info.get("ETag")
-        return DataFile(path, name, info["size"], digest, f"{digest}{changed}", dialect, groups)
+        described = DataFile(
+            path=path,
+            name=name,
+            bytes=info["size"],
+            fingerprint=digest,
+            revision=f"{digest}{changed}",
+            dialect=dialect,
+            groups=groups,
+            constants=dict.fromkeys(later_columns, pa.scalar(None)),
+            ignored_table=info.get("ignored_table"),
+        )
+        return described, schema
 
     with ThreadPoolExecutor(8) as pool:
-        files = tuple(file for file in pool.map(describe, found, found.values()) if file.rows != 0)
-    if not files:
+        described = [(file, schema) for file, schema in pool.map(describe, found, found.values()) if file.rows != 0]
+    if not described:
         raise UserError(f"{key}: {pattern} has no rows.")
-    return files
+    files = _with_partitions([file for file, _ in described], partitions, layout)
+    _check_json_keys(files, wanted, f"{key}: {pattern}")
+    mixed = _mixed_columns(files, [schema for _, schema in described], wanted)
+    return tuple(replace(file, mixed_columns=mixed) for file in files)
 
 
 def _row_groups(parquet: pq.ParquetFile, path: str, wanted: Sequence[str]) -> tuple[tuple[int, int], ...]:
     present = parquet.schema_arrow.names
     known = set(present)
     if len(present) > MAX_COLUMNS:
-        raise UserError(f"{path} has {len(present):,} columns, and the limit is {MAX_COLUMNS:,}.")
+        raise too_many_columns(path, len(present))
     for column in wanted if parquet.metadata.num_rows else ():
         if column not in known:
             raise UserError(f"{path} has no column {column}. {suggest(column, present, 'columns')}")
@@ -162,3 +212,81 @@ def _row_groups(parquet: pq.ParquetFile, path: str, wanted: Sequence[str]) -> tu
             raise UserError(f"{path} has two columns named {column}. Rename one.")
     groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
     return tuple((group.num_rows, group.total_byte_size) for group in groups)
+
+
+def _with_partitions(
+    files: Sequence[DataFile], partitions: Mapping[str, Mapping[str, str | None]], layout: Layout | None
+) -> list[DataFile]:
+    """Add each file's partition values to its constants. In a text file they are text, like all its cells."""
+    numbers = None
+    if layout:
+        ids = {column.name for column in layout.id_columns} | {layout.user}
+        named_labels = {label.name for label in layout.labels if label.positive}
+        numbers = layout.numeric_columns - ids - named_labels
+    typed = typed_partitions([partitions[file.name] for file in files], numbers)
+    result = []
+    for file, values in zip(files, typed, strict=True):
+        if file.dialect:
+            # A folder's name has a decimal point even if the numbers in the file have a decimal comma.
+            has_comma = file.dialect.decimal == "," and (layout is None or layout.behavior_version > 1)
+            for name, written in partitions[file.name].items():
+                if written and has_comma and values[name].type == pa.float64():
+                    written = written.replace(".", ",")
+                values[name] = pa.scalar(written, pa.large_string())
+        result.append(replace(file, constants={**file.constants, **values}))
+    return result
+
+
+def _check_json_keys(files: Sequence[DataFile], wanted: Sequence[str], place: str) -> None:
+    """Refuse a column that no line of JSON has. Any one line, or file, may leave out a key whose value is null."""
+    json_files = [(file, file.dialect) for file in files if file.dialect and file.dialect.json_keys]
+    if not json_files:
+        return
+    known: dict[str, None] = {}
+    for file, dialect in json_files:
+        assert dialect.json_keys is not None
+        known |= dict.fromkeys([*dialect.json_keys.names, *file.constants])
+    unseen = [name for name in wanted if name not in known]
+    for file, dialect in json_files:
+        try:
+            unseen = _absent_keys(file.path, dialect, unseen)
+        except (pa.ArrowException, OSError) as error:
+            raise unreadable(file.path, error) from None
+    if unseen:
+        raise UserError(f"{place} has no line of JSON with the key {unseen[0]}. {suggest(unseen[0], known, 'keys')}")
+
+
+def _absent_keys(path: str, dialect: Dialect, keys: list[str]) -> list[str]:
+    """Read a file of JSON Lines only as far as it takes to find these keys, and return those that it lacks."""
+    for block in read_blocks(path, dialect, 0, None) if keys else ():
+        spellings = [json.dumps(key, ensure_ascii=escaped).encode() for key in keys for escaped in (False, True)]
+        if any(spelling in block.content for spelling in spellings):
+            present = set(keys_of(parse_lines(block.content.decode()).objects))
+            keys = [key for key in keys if key not in present]
+        if not keys:
+            break
+    return keys
+
+
+def _mixed_columns(
+    files: Sequence[DataFile], schemas: Sequence[pa.Schema | None], wanted: Sequence[str]
+) -> frozenset[str]:
+    """Return the wanted columns that are text in some files and have another type in others."""
+    text = set()
+    typed = set()
+    for file, schema in zip(files, schemas, strict=True):
+        json_keys = file.dialect.json_keys if file.dialect else None
+        for name in wanted:
+            if name in file.constants:
+                kind = file.constants[name].type
+            elif schema is not None:
+                kind = plain_type(schema.field(name).type)
+            elif json_keys and name in json_keys.lists:
+                kind = pa.large_list(pa.large_string())
+            else:
+                kind = pa.null() if json_keys and name not in json_keys.names else pa.large_string()
+            if kind in (pa.string(), pa.large_string()):
+                text.add(name)
+            elif kind != pa.null():
+                typed.add(name)
+    return frozenset(text & typed)

@@ -1,10 +1,13 @@
-"""Read CSV and TSV in bounded blocks. Every cell stays text until a column's role says what it is."""
+"""Read text files in bounded blocks, and parse CSV and TSV. A cell stays text until its role says what it is."""
 
 import csv
+import errno
 import io
 import re
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
 from typing import IO
 
 import numpy as np
@@ -13,19 +16,49 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from orchestrator.data.dialect import MAX_LINE_BYTES, UNIT_SEPARATOR, Dialect, as_utf8, decompressed, rows_of, too_long
+from orchestrator.data.escapes import count_quotes, with_doubled_quotes
 from orchestrator.data.files import open_file
 from orchestrator.errors import UserError
 
 BLOCK_BYTES = 2**22
+#: A row that leaves out its last fields takes little room in the file, but a cell in memory for each column.
+_MAX_PADDED_CELLS = 2**24
 
 
+@dataclass(frozen=True)
 class Block:
-    """Whole lines in UTF-8. Line numbers are worked out only when something is wrong."""
+    """Whole lines of a file, in UTF-8."""
 
-    def __init__(self, path: str, dialect: Dialect, content: bytes, span_start: int, lines_before: int) -> None:
-        self._path, self._dialect = path, dialect
+    path: str
+    dialect: Dialect
+    content: bytes
+    #: The byte of the file at which reading began, and the number of lines from there to this block.
+    span_start: int
+    lines_before: int
+
+    def place(self, line: int) -> str:
+        """Name a line of this block by its number in the file. This reads the file, so it is only for errors."""
+        earlier = 0
+        with open_file(self.path) as file:
+            while chunk := file.read(min(BLOCK_BYTES, self.span_start - file.tell())):
+                earlier += chunk.count(b"\n")
+        return f"{self.path}, line {earlier + self.lines_before + line}"
+
+
+class CsvBlock:
+    """A block of CSV or TSV. Line numbers are worked out only when something is wrong."""
+
+    def __init__(self, block: Block) -> None:
+        dialect = block.dialect
+        content = block.content
+        if dialect.quotes and dialect.backslash_escapes is not False and b"\\" in content:
+            text = content.decode()
+            content = with_doubled_quotes(
+                text, dialect.separator, dialect.backslash_escapes, dialect.quoted_newlines
+            ).encode()
+        self._dialect = dialect
+        self._place = block.place
         self._content = _padded(content, dialect) if dialect.short_rows else content
-        self._span_start, self._lines_before = span_start, lines_before
         #: Rows with the wrong number of fields.
         self.ragged = 0
 
@@ -71,7 +104,7 @@ class Block:
             raise UserError(
                 f"{self._place(line)}: a quote is still open at the end of the line. Close it. If quotes mean "
                 "nothing in this file, set data.text.quotes: false (--no-quotes); if values do hold line breaks, "
-                "data.text.quoted_newlines: true."
+                f"data.text.quoted_newlines: true{self._backslash_hint(line)}."
             )
         cells = [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
         if not content.isascii() or any(blank in content for blank in (b" ", b"\t") if blank != separator.encode()):
@@ -82,32 +115,29 @@ class Block:
         return pa.RecordBatch.from_arrays(cells, list(names))
 
     def place(self, row: int) -> str:
-        """Of one of the rows that `parse` returned."""
-        lines = [line for line, fields in self._rows if len(fields) == len(self._dialect.names)]
-        return self._place(lines[min(row, len(lines) - 1)] if lines else 1)
+        """Name the line of one of the rows that `parse` returned."""
+        lines = (line for line, fields in self._rows() if len(fields) == len(self._dialect.names))
+        return self._place(max(islice(lines, row + 1), default=1))
 
     def describe_ragged(self) -> str:
         width = len(self._dialect.names)
-        odd = ((line, len(fields)) for line, fields in self._rows if len(fields) != width and "".join(fields).strip())
+        odd = ((line, len(fields)) for line, fields in self._rows() if len(fields) != width and "".join(fields).strip())
         line, count = next(odd, (1, 0))
         hint = f"A value that holds a {self._dialect.separator!r} needs quotes around it, with no space before them"
         if 0 < count < width:
             hint = "If rows just leave out the empty fields at their end, set data.text.short_rows: true (--short-rows)"
+        hint += self._backslash_hint(line)
         return f"{self._place(line)}: it has {count or 'other'} fields, and the file has {width} columns. {hint}"
 
-    @cached_property
-    def _rows(self) -> list[tuple[int, list[str]]]:
-        try:
-            return list(rows_of(self._content.decode(), self._dialect.separator, self._dialect.quotes))
-        except csv.Error:
-            return []
+    def _backslash_hint(self, line: int) -> str:
+        text = next(islice(io.BytesIO(self._content), line - 1, None), b"")
+        if self._dialect.backslash_escapes or b'\\"' not in text:
+            return ""
+        return ". If \\\" stands for a quote, as in Spark's files, set data.text.backslash_escapes: true"
 
-    def _place(self, line: int) -> str:
-        earlier = 0
-        with open_file(self._path) as file:
-            while chunk := file.read(min(BLOCK_BYTES, self._span_start - file.tell())):
-                earlier += chunk.count(b"\n")
-        return f"{self._path}, line {earlier + self._lines_before + line}"
+    def _rows(self) -> Iterator[tuple[int, list[str]]]:
+        with suppress(csv.Error):
+            yield from rows_of(self._content.decode(), self._dialect.separator, self._dialect.quotes)
 
 
 def _padded(content: bytes, dialect: Dialect) -> bytes:
@@ -126,10 +156,18 @@ def _trimmed(cells: pa.Array, may_be_quoted: bool) -> pa.Array:
 
 
 def read_blocks(
-    path: str, dialect: Dialect, start: int, stop: int | None, size_bytes: int = BLOCK_BYTES
+    path: str, dialect: Dialect, start: int, stop: int | None, size_bytes: int = BLOCK_BYTES, file_bytes: int = 0
 ) -> Iterator[Block]:
-    """The lines that begin from byte `start` up to `stop`. Unless the file `can_split`, those must be all."""
+    """Yield the lines that begin from byte `start` up to `stop`. Unless the file `can_split`, those must be all.
+
+    `file_bytes` is the size that the file had when it was listed.
+    """
+    if dialect.short_rows:  # The shortest row takes two bytes.
+        size_bytes = min(size_bytes, 2 * _MAX_PADDED_CELLS // len(dialect.names))
     with open_file(path) as file:
+        if file.seek(0, io.SEEK_END) < file_bytes:
+            raise OSError(errno.EIO, "it is shorter than when it was listed", path)
+        file.seek(0)
         stream, encoding, lines = decompressed(file, dialect.compression), dialect.encoding, 0
         if not dialect.plain_lines:
             stream = io.BufferedReader(_Recoded(stream, encoding or "latin-1", "utf-8" if encoding else "latin-1"))
@@ -141,9 +179,9 @@ def read_blocks(
             lines += bool(stream.readline())
         while content := stream.read(size_bytes if stop is None else max(min(size_bytes, stop - stream.tell()), 0)):
             rest = bytearray(b"" if content.endswith(b"\n") else stream.readline(MAX_LINE_BYTES))
-            quotes = content.count(b'"') + rest.count(b'"') if dialect.quoted_newlines else 0
+            quotes = count_quotes(content + rest, dialect.backslash_escapes) if dialect.quoted_newlines else 0
             while quotes % 2 and len(rest) < MAX_LINE_BYTES and (line := stream.readline(MAX_LINE_BYTES)):
-                quotes += line.count(b'"')
+                quotes += count_quotes(line, dialect.backslash_escapes)
                 rest += line
             if len(rest) >= MAX_LINE_BYTES:
                 raise too_long(path)

@@ -56,7 +56,7 @@ class Buckets(Section):
 class Text(Section):
     """How CSV and TSV files are written. What is left out is worked out from each file."""
 
-    #: Between fields.
+    #: Between fields. It may be written as an escape: `\t`, `\001`, `\x01` or `\u0001`.
     separator: Name | None = None
     #: The decimal mark.
     decimal: Literal[".", ","] | None = None
@@ -72,12 +72,20 @@ class Text(Section):
     quotes: bool = True
     #: Whether quoted values hold line breaks.
     quoted_newlines: bool | None = None
+    #: Whether a quote inside a quoted value has a backslash before it, as Spark writes it, instead of being doubled.
+    backslash_escapes: bool | None = None
     #: Whether a row may leave out the empty fields at its end.
     short_rows: bool | None = None
 
+    @model_validator(mode="after")
+    def _escapes_need_quotes(self) -> Self:
+        if self.backslash_escapes and not self.quotes:
+            raise ValueError("backslash_escapes is about quoted values, so it needs quotes: true")
+        return self
+
 
 class Data(Section):
-    #: Parquet, CSV or TSV: a file, folder or glob, as a path or an `s3://` address.
+    #: Parquet, CSV, TSV, JSON Lines or a Delta table: a file, folder or glob, as a path or an `s3://` address.
     train: Name | None = None
     #: The same, for evaluation.
     eval: Name | None = None

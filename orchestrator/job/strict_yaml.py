@@ -1,6 +1,7 @@
 """YAML without its surprises: YAML 1.2's scalars, keys that stay text, no key twice, and line numbers."""
 
 import re
+from dataclasses import dataclass
 from typing import Any
 
 import yaml
@@ -10,6 +11,8 @@ from orchestrator.errors import UserError
 Place = tuple[str | int, ...]
 MAX_DEPTH = 32
 MAX_VALUES = 2_000_000
+#: Of all keys and values, with each alias counted as what it stands for.
+MAX_CHARACTERS = 16 * 2**20
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
 _INTEGER = re.compile(r"[-+]?(0|[1-9][\d_]*)")
 _FLOAT = re.compile(r"[-+]?(\d[\d_]*\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?")
@@ -19,14 +22,10 @@ _Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 def parse(text: str, source: str) -> tuple[Any, dict[Place, int]]:
     """The document, and the line of each key in it."""
     lines: dict[Place, int] = {}
-    values = 0
 
     def build(node: yaml.Node, place: Place) -> Any:
-        nonlocal values
-        values += 1
-        where = f"{source}:{node.start_mark.line + 1}"
-        if len(place) > MAX_DEPTH or values > MAX_VALUES:
-            raise UserError(f"{where}: over {MAX_DEPTH} levels or {MAX_VALUES:,} values. Check its aliases.")
+        if len(place) > MAX_DEPTH:
+            raise UserError(f"{source}:{node.start_mark.line + 1}: over {MAX_DEPTH} levels. Check its aliases.")
         if isinstance(node, yaml.ScalarNode):
             return node.value if node.style else _scalar(node.value)
         if isinstance(node, yaml.SequenceNode):
@@ -48,7 +47,7 @@ def parse(text: str, source: str) -> tuple[Any, dict[Place, int]]:
         return merged | own
 
     try:
-        _refuse_deep_nesting(text, source)
+        _check_size(text, source)
         root = yaml.compose(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -59,13 +58,59 @@ def parse(text: str, source: str) -> tuple[Any, dict[Place, int]]:
     return (None if root is None else build(root, ())), lines
 
 
-def _refuse_deep_nesting(text: str, source: str) -> None:
-    """libyaml composes by recursion, and a deep enough document overflows its stack."""
-    depth = 0
+@dataclass
+class _Collection:
+    """A list or mapping that is being parsed."""
+
+    anchor: str | None
+    is_mapping: bool
+    #: The document's totals when it began.
+    values_before: int
+    characters_before: int
+    children: int = 0
+
+
+def _check_size(text: str, source: str) -> None:
+    """Refuse a document that is too deep, or too large once its aliases are expanded, before any of it is built.
+
+    libyaml composes by recursion, and a deep enough document overflows its stack.
+    """
+    values = 0
+    characters = 0
+    #: The values and the characters that each anchor stands for.
+    anchors: dict[str | None, tuple[int, int]] = {}
+    parents: list[_Collection] = []
     for event in yaml.parse(text, _Loader):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        if depth > MAX_DEPTH:
+        if isinstance(event, yaml.CollectionEndEvent):
+            ended = parents.pop()
+            anchors[ended.anchor] = (values - ended.values_before, characters - ended.characters_before)
+        if not isinstance(event, yaml.NodeEvent):
+            continue
+        where = f"{source}:{event.start_mark.line + 1}" if event.start_mark else source
+        is_key = bool(parents) and parents[-1].is_mapping and parents[-1].children % 2 == 0
+        if parents:
+            parents[-1].children += 1
+
+        if isinstance(event, yaml.AliasEvent):
+            if any(parent.anchor == event.anchor for parent in parents):
+                raise UserError(f"{where}: *{event.anchor} lies inside its own anchor, which makes endless levels.")
+            more_values, more_characters = anchors.get(event.anchor, (0, 0))
+            values += more_values
+            characters += more_characters
+        elif isinstance(event, yaml.ScalarEvent):
+            anchors[event.anchor] = (1, len(event.value))
+            values += 0 if is_key else 1
+            characters += len(event.value)
+        else:
+            parents.append(_Collection(event.anchor, isinstance(event, yaml.MappingStartEvent), values, characters))
+            values += 1
+
+        if len(parents) > MAX_DEPTH:
             raise UserError(f"{source}: nested over {MAX_DEPTH} levels deep. Check its brackets.")
+        if values > MAX_VALUES:
+            raise UserError(f"{where}: over {MAX_VALUES:,} values. Check its aliases.")
+        if characters > MAX_CHARACTERS:
+            raise UserError(f"{where}: over {MAX_CHARACTERS // 2**20} MiB of text. Check its aliases.")
 
 
 def _scalar(text: str) -> Any:

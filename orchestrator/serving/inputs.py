@@ -1,12 +1,12 @@
 """Data to score, which is often not written quite as the training data was: it may have a header, or lack the label."""
 
-import os
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import IO, Any
+from typing import Any
 
-from orchestrator.data.dialect import CRITEO, Dialect, sniff
+from orchestrator.data.dialect import Dialect, FileStart, sniff
+from orchestrator.data.files import absolute_path
 from orchestrator.data.layout import Layout
 from orchestrator.data.sources import Sources, survey
 from orchestrator.errors import UserError
@@ -33,32 +33,38 @@ def find(
 ) -> Sources:
     """Files with the layout's columns and `more`. Those without a header may lack the `absent` ones."""
 
-    def adaptive(file: IO[bytes], path: str, text: Text, *sought: Any) -> Dialect | None:
+    def adaptive(
+        start: FileStart, text: Text, wanted: Sequence[str], numeric: Collection[str] | None, behavior_version: int
+    ) -> Dialect | None:
         def read_as(**changes: Any) -> Dialect | None:
-            file.seek(0)
-            return sniff(file, path, text.model_copy(update=changes), *sought)
+            return sniff(start, text.model_copy(update=changes), wanted, numeric, behavior_version)
 
         # A header that names the columns knows best, unless the job has said that it is to be replaced.
         for changes in () if text.header and text.names else ({}, _ANEW):
             with suppress(UserError):
                 return read_as(names=(), header=True, **changes)
-        if absent and not text.names:  # Criteo's test set is known by its width
-            with suppress(UserError):
-                if (dialect := read_as(names=CRITEO[1:])) and dialect.most_fields == len(CRITEO) - 1:
-                    return dialect
         dialect, fewer = read_as(), tuple(name for name in text.names if name not in absent or name in more)
-        if dialect is None or len(fewer) == len(text.names) or dialect.most_fields >= len(text.names):
+        if (
+            dialect is None
+            or dialect.json_keys
+            or len(fewer) == len(text.names)
+            or dialect.most_fields >= len(text.names)
+        ):
             return dialect
         lacks = dialect.most_fields == len(fewer)
         if dialect.short_rows and text.names[: len(fewer)] != fewer:
             taken = "to lack" if lacks else "to have"
             warn(
-                f"Warning: the rows of {path} are short, and are taken {taken} the label. If not, set data.text.names."
+                f"Warning: the rows of {start.path} are short, and are taken {taken} the label. "
+                "If not, set data.text.names."
             )
         return read_as(names=fewer) if lacks else dialect
 
-    pattern, wanted = data if "://" in data else os.path.abspath(data), list(dict.fromkeys([*layout.columns, *more]))
-    try:
-        return Sources("DATA", survey(pattern, "DATA", wanted, layout.text, layout.numeric_columns, adaptive), layout)
-    except UserError as error:
-        raise UserError(str(error).removesuffix(" Paths are relative to the job file.")) from None
+    wanted = list(dict.fromkeys([*layout.columns, *more]))
+    files = survey(absolute_path(data), "DATA", wanted, layout.text, layout.numeric_columns, adaptive, layout)
+    if table := next((file.ignored_table for file in files if file.ignored_table), None):
+        warn(
+            f"Warning: {data} holds files of {table}. A model of behavior_version 1 reads them all, with any rows that "
+            "were deleted or replaced. Score a copy in plain Parquet, or train a new model."
+        )
+    return Sources("DATA", files, layout)
