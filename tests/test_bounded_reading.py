@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from orchestrator.data import parquet
 from orchestrator.data.pieces import read_pieces, sample_pieces
 from orchestrator.data.sources import open_sources
 from orchestrator.errors import UserError
@@ -19,11 +20,19 @@ LONG_BAG = pa.ListArray.from_arrays([0, 100_000], np.full(100_000, 7))
 LONG_TEXT = pa.array(["x" * MIB])
 
 
-def write_repeated(path, value, times, short_rows=0, **options):
-    """Write one row group, in which `short_rows` empty rows come before the repeated value."""
-    user = pa.chunked_array([pa.nulls(short_rows, value.type), *[value] * times])
+def repeated(value, times, after_nulls=0):
+    return pa.chunked_array([pa.nulls(after_nulls, value.type), *[value] * times])
+
+
+def repeated_entry(times, after_nulls=0):
+    indexes = pa.array([None] * after_nulls + [0] * times, pa.int32())
+    return pa.DictionaryArray.from_arrays(indexes, LONG_TEXT)
+
+
+def write_users(path, user, **options):
     table = pa.table({"label": np.zeros(len(user), np.int8), "user": user})
-    write_parquet(path, table, compression="zstd", dictionary_pagesize_limit=4 * MIB, **options)
+    write_parquet(path, table, compression="zstd", dictionary_pagesize_limit=4 * MIB, write_statistics=False, **options)
+    assert path.stat().st_size < MIB
 
 
 def peak_bytes(pieces):
@@ -31,46 +40,45 @@ def peak_bytes(pieces):
     before = pa.total_allocated_bytes()
     peak = 0
     rows = 0
-    for piece in pieces():
+    for piece in pieces:
         peak = max(peak, pa.total_allocated_bytes() - before)
+        assert piece.batch["user"].type in (LONG_BAG.type, LONG_TEXT.type)
         rows += len(piece.batch)
     return peak, rows
 
 
 @pytest.mark.parametrize(
-    ("value", "times", "short_rows", "options"),
+    ("user", "options"),
     [
-        (LONG_BAG, 500, 0, {}),
-        (LONG_BAG, 500, 100_000, {}),
-        (LONG_TEXT.dictionary_encode(), 500, 100_000, {"store_schema": False}),
-        (LONG_TEXT, 400, 0, {"use_dictionary": False, "column_encoding": {"user": "DELTA_BYTE_ARRAY"}}),
-        (LONG_TEXT, 400, 0, {"use_dictionary": False, "write_batch_size": 1}),
+        (repeated(LONG_BAG, 500), {}),
+        (repeated(LONG_BAG, 500, after_nulls=100_000), {}),
+        (repeated_entry(500, after_nulls=20_000), {"store_schema": False}),
+        (repeated_entry(500), {}),
+        (repeated(LONG_TEXT, 400), {"use_dictionary": False, "column_encoding": {"user": "DELTA_BYTE_ARRAY"}}),
+        (repeated(LONG_TEXT, 400), {"use_dictionary": False, "write_batch_size": 1}),
     ],
-    ids=["long lists", "long lists after many empty ones", "dictionary", "delta", "plain"],
+    ids=["long lists", "long lists after many empty ones", "dictionary", "categorical", "delta", "plain"],
 )
-def test_parquet_is_read_by_its_decoded_size(tmp_path, value, times, short_rows, options):
-    write_repeated(tmp_path / "data", value, times, short_rows, write_statistics=False, **options)
-    assert (tmp_path / "data").stat().st_size < MIB
+def test_parquet_is_read_by_its_decoded_size(tmp_path, user, options):
+    write_users(tmp_path / "data", user, **options)
     sources = open_sources(job_of(tmp_path / "data"), "train")
-    peak, rows = peak_bytes(lambda: read_pieces(sources.stripes[0], ["label", "user"]))
-    assert rows == short_rows + times
+    peak, rows = peak_bytes(read_pieces(sources.stripes[0], ["label", "user"]))
+    assert rows == len(user)
     assert peak < 350 * MIB
     for names in (["label", "user"], None):
         assert sum(piece.batch.nbytes for piece in sample_pieces(sources.files, names, 2**15)) < 64 * MIB
 
 
 def test_a_row_that_is_too_large_is_refused_before_its_strings_are_decoded(tmp_path):
-    repeated = pa.DictionaryArray.from_arrays(np.zeros(1000, np.int32), LONG_TEXT)
-    write_repeated(tmp_path / "data", pa.ListArray.from_arrays([0, 1000], repeated), 1, 9, store_schema=False)
+    user = pa.ListArray.from_arrays([0] * 10 + [1000], repeated_entry(1000))
+    write_users(tmp_path / "data", user, store_schema=False)
     sources = open_sources(job_of(tmp_path / "data"), "train")
     with pytest.raises(UserError, match="row 10 decodes to 1,000 MiB, and the limit for a row is 64 MiB"):
         list(read_pieces(sources.stripes[0], ["user"]))
 
 
-@pytest.mark.parametrize("worst_case_bytes", [1, 20_000, 2**27])
+@pytest.mark.parametrize("worst_case_bytes", [1, 500, 20_000, 2**27])
 def test_batches_hold_the_files_rows_however_they_are_cut(monkeypatch, worst_case_bytes):
-    from orchestrator.data import parquet
-
     monkeypatch.setattr(parquet, "_WORST_CASE_BYTES", worst_case_bytes)
     table = clicks(300)
     words = pa.array([[f"w{n % 9}"] * (n % 3) for n in range(300)])
@@ -78,10 +86,11 @@ def test_batches_hold_the_files_rows_however_they_are_cut(monkeypatch, worst_cas
     table = table.add_column(0, "a.b", pa.StructArray.from_arrays([words, pairs], ["words", "pairs"]))
     table = table.append_column("words", words)
     stream = io.BytesIO()
-    pq.write_table(table, stream, row_group_size=70)
+    pq.write_table(table, stream, row_group_size=99)  # The last group is too small to need the same care.
     for names in (table.column_names[::-1], ["words"]):
         batches = list(parquet.read_parquet_batches(stream, "file", names, max_rows=100, max_bytes=9000))
         assert [row for batch in batches for row in batch.to_pylist()] == table.select(names).to_pylist()
+        assert all(batch.schema == table.select(names).schema for batch in batches)
         assert max(map(len, batches)) <= 100
         assert max(batch.nbytes for batch in batches) <= 9000
 

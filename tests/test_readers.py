@@ -12,6 +12,7 @@ import pytest
 
 import shardwise
 from orchestrator.data import files, pieces, sources
+from orchestrator.data.arrow_types import as_plain
 from orchestrator.data.pieces import read_pieces, sample_pieces
 from orchestrator.errors import MissingDataError, ShardwiseError, UserError
 from orchestrator.job.data import Text
@@ -124,8 +125,6 @@ def test_view_types_are_read_as_text(data, kind, values):
 
 
 def test_a_dictionary_of_views_becomes_text():
-    from orchestrator.data.arrow_types import as_plain
-
     values = pa.DictionaryArray.from_arrays(pa.array([1, None, 0]), pa.array(["a", "b"], pa.string_view()))
     assert as_plain(values) == pa.array(["b", None, "a"], pa.large_string())
 

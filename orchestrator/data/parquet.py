@@ -5,7 +5,7 @@ repeated values in a few kilobytes. Arrow reads by a count of rows, so the colum
 a few rows at a time, and the others in whole batches beside them.
 """
 
-import functools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO
@@ -85,6 +85,12 @@ class _Reader:
         self.metadata = self._file.metadata
         schema = self._file.schema_arrow
         self._names = list(dict.fromkeys(schema.names if columns is None else columns))
+        fields = []
+        for name in self._names:
+            if (count := len(schema.get_all_field_indices(name))) != 1:
+                raise pa.ArrowInvalid(f"it has {count} columns named {name}")
+            fields.append(schema.field(name))
+        self._plain_schema = pa.schema([field.with_type(plain_type(field.type)) for field in fields])
         #: Parquet stores each leaf of a nested column on its own. These are the leaves' numbers, by column.
         self._leaves: dict[str, list[int]] = {}
         first = 0
@@ -92,25 +98,34 @@ class _Reader:
             count = _count_leaves(field.type)
             self._leaves.setdefault(field.name, []).extend(range(first, first + count))
             first += count
+        self._widths = [max(self._file.schema.column(leaf).length or 0, _VALUE_BYTES) for leaf in range(first)]
 
     def read_group(self, group: int) -> Iterator[tuple[pa.RecordBatch, int]]:
         """Yield a row group in batches of at most `max_bytes`, each with its decoded size."""
         done = 0
         for batch in self._decode(group):
-            sizes = np.zeros(len(batch), np.int64)
-            for column in batch.columns:
-                sizes += _row_bytes(column)
-            if sizes.max() > MAX_ROW_BYTES:
-                row = self._first_row(group) + done + int(sizes.argmax())
-                raise self._too_large(f"row {row + 1} decodes to", int(sizes.max()))
-            ends = np.cumsum(sizes)
-            start = 0
-            while start < len(batch):
-                before = ends[start] - sizes[start]
-                stop = max(int(ends.searchsorted(before + self._max_bytes, "right")), start + 1)
-                yield _plain_batch(batch.slice(start, stop - start)), int(ends[stop - 1] - before)
-                start = stop
+            size_bytes = batch.get_total_buffer_size()
+            if size_bytes <= min(self._max_bytes, MAX_ROW_BYTES) and batch.schema == self._plain_schema:
+                yield batch, size_bytes
+            else:
+                yield from self._split(batch, group, done)
             done += len(batch)
+
+    def _split(self, batch: pa.RecordBatch, group: int, rows_before: int) -> Iterator[tuple[pa.RecordBatch, int]]:
+        """Measure each row, and only then decode the dictionaries, a part at a time."""
+        sizes = np.zeros(len(batch), np.int64)
+        for column in batch.columns:
+            sizes += _row_bytes(column)
+        if sizes.max() > MAX_ROW_BYTES:
+            row = self._first_row(group) + rows_before + int(sizes.argmax())
+            raise self._too_large(f"row {row + 1} decodes to", int(sizes.max()))
+        ends = np.cumsum(sizes)
+        start = 0
+        while start < len(batch):
+            before = ends[start] - sizes[start]
+            stop = max(int(ends.searchsorted(before + self._max_bytes, "right")), start + 1)
+            yield _with_schema(batch.slice(start, stop - start), self._plain_schema), int(ends[stop - 1] - before)
+            start = stop
 
     def _decode(self, group: int) -> Iterator[pa.RecordBatch]:
         rows = self.metadata.row_group(group).num_rows
@@ -171,7 +186,7 @@ class _Reader:
         sizes = {name: _ColumnSize() for name in self._names}
         for name in self._names:
             for leaf, chunk in chunks[name].items():
-                sizes[name].known_bytes += chunk.num_values * self._width(leaf)
+                sizes[name].known_bytes += chunk.num_values * self._widths[leaf]
                 if chunk.physical_type == "BYTE_ARRAY":
                     sizes[name].known_bytes += chunk.total_uncompressed_size
         average_row_bytes = sum(size.known_bytes for size in sizes.values()) // rows
@@ -183,7 +198,7 @@ class _Reader:
         kept_encoded = set()
         for name, size in sizes.items():
             for leaf, chunk in chunks[name].items():
-                value_bytes = self._width(leaf)
+                value_bytes = self._widths[leaf]
                 if chunk.physical_type == "BYTE_ARRAY":
                     size.has_much_text |= chunk.total_uncompressed_size > _WORST_CASE_BYTES
                     if "DELTA_BYTE_ARRAY" in chunk.encodings:  # Each string may repeat all text before it.
@@ -198,42 +213,39 @@ class _Reader:
                     value_bytes = _VALUE_BYTES
                 size.worst_row_bytes += row_values * value_bytes
                 size.worst_batch_bytes += further_values * value_bytes
-                size.worst_batch_bytes += min(rows, self._max_rows) * (value_bytes - self._width(leaf))
+                size.worst_batch_bytes += min(rows, self._max_rows) * (value_bytes - self._widths[leaf])
         return sizes, kept_encoded
 
     def _longest_dictionary_entries(
         self, group: int, chunks: dict[str, dict[int, pq.ColumnChunkMetaData]]
     ) -> dict[str, int]:
         """Read the dictionaries of strings, except where they are too small to matter."""
-        batch_rows = min(self.metadata.row_group(group).num_rows, self._max_rows)
-        further_rows = self.metadata.row_group(group).num_rows - batch_rows
-        leaves: dict[str, list[int]] = {}
+        other_rows = max(self.metadata.row_group(group).num_rows - self._max_rows, 0)
+        # A batch could decode to this much if one entry filled a column's whole dictionary.
+        most_bytes: dict[str, int] = defaultdict(int)
+        stored_bytes = 0
         for name in self._names:
-            for leaf, chunk in chunks[name].items():
-                most_bytes = (chunk.num_values - further_rows) * chunk.total_uncompressed_size
-                if _has_dictionary(chunk) and most_bytes > _WORST_CASE_BYTES // (2 * len(self._names)):
-                    leaves.setdefault(name, []).append(leaf)
+            for chunk in filter(_has_dictionary, chunks[name].values()):
+                most_bytes[name] += (chunk.num_values - other_rows) * chunk.total_uncompressed_size
+                stored_bytes += chunk.total_uncompressed_size
+        if sum(most_bytes.values()) <= _WORST_CASE_BYTES // 2:
+            return {}
+        # It is quicker to read all dictionaries at once, unless they may be large.
+        calls = [list(most_bytes)] if stored_bytes <= MAX_ROW_BYTES else [[name] for name in most_bytes]
         longest = {}
-        for name, own in leaves.items():  # One column at a time, since dictionaries can be large.
-            file = self._file_of_dictionaries if self._leaves[name] == own else self._another_file(own)
-            for first_row in file.iter_batches(1, [group], [name], use_threads=False):
-                if found := _longest_entry(first_row.column(0)):
+        for names in calls:
+            leaves = [leaf for name in names for leaf, chunk in chunks[name].items() if _has_dictionary(chunk)]
+            first_row = next(self._another_file(leaves).iter_batches(1, [group], names, use_threads=False))
+            for name in names:
+                if found := _longest_entry(first_row.column(name)):
                     longest[name] = found
-                break
         return longest
-
-    @functools.cached_property
-    def _file_of_dictionaries(self) -> pq.ParquetFile:
-        return self._another_file([leaf for name in self._names for leaf in self._leaves[name]])
 
     def _another_file(self, dictionary_leaves: list[int]) -> pq.ParquetFile:
         """Open the file again. One ParquetFile has one batch size, and one choice of dictionary columns."""
         return pq.ParquetFile(
             self._stream, metadata=self.metadata, read_dictionary=dictionary_leaves, buffer_size=2**18, pre_buffer=False
         )
-
-    def _width(self, leaf: int) -> int:
-        return max(self._file.schema.column(leaf).length or 0, _VALUE_BYTES)
 
     def _first_row(self, group: int) -> int:
         return sum(self.metadata.row_group(number).num_rows for number in range(group))
@@ -309,11 +321,12 @@ def _list_bytes(offsets: np.ndarray, item_bytes: np.ndarray | int) -> np.ndarray
     return np.diff(ends[offsets]) + _VALUE_BYTES
 
 
-def _plain_batch(batch: pa.RecordBatch) -> pa.RecordBatch:
-    schema = pa.schema([field.with_type(plain_type(field.type)) for field in batch.schema])
-    if schema == batch.schema:
+def _with_schema(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    if batch.schema == schema:
         return batch
-    return pa.RecordBatch.from_arrays([as_plain(column) for column in batch.columns], schema=schema)
+    # A list that was read with a dictionary comes back as a large list, whatever the file's type is.
+    columns = [as_plain(column).cast(field.type) for column, field in zip(batch.columns, schema, strict=True)]
+    return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 
 def _joined(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
