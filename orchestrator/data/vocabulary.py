@@ -2,6 +2,9 @@
 
 It is an Arrow file of one batch with `hash`, `id` and `row`, in the order of the hash and then of the id, so that it
 is searched where it lies. The hash only finds an id's place: ids are told apart by their text.
+
+In version 2 `id` is text. It is null for an id that is not UTF-8, and a file with such ids has them in one more column,
+`id_bytes`. In version 1 `id` is bytes.
 """
 
 import functools
@@ -13,14 +16,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
+from orchestrator.data.arrays import is_utf8
 from orchestrator.data.columns import hashes_of
 from orchestrator.errors import UserError
 from orchestrator.store import Store, open_store
 
-VERSION = 1
+VERSION = 2
 #: The row of all ids that have none of their own.
 SHARED_ROW = 0
-SCHEMA = pa.schema({"hash": pa.uint64(), "id": pa.large_binary(), "row": pa.uint32()}, {"version": str(VERSION)})
 ORDER = [("hash", "ascending"), ("id", "ascending")]
 
 
@@ -33,6 +36,7 @@ class Vocabulary:
 
     @functools.cached_property
     def entries(self) -> pa.RecordBatch:
+        """The columns `hash`, `id` and `row`, with the ids as bytes whatever the file's version."""
         return _opened(self.location, self.key)
 
     def __reduce__(self) -> tuple[type, tuple[str, str]]:
@@ -65,7 +69,21 @@ def _opened(location: str, key: str) -> pa.RecordBatch:
     file = mapped(store.local_path(key))
     if int(file.schema.metadata[b"version"]) > VERSION:
         raise UserError(f"{location}/{key} has a newer format than this Shardwise reads. Use the one that wrote it.")
-    return file.get_batch(0)
+    stored = file.get_batch(0)
+    ids = stored["id"].view(pa.large_binary())
+    if "id_bytes" in stored.schema.names:
+        ids = pc.coalesce(ids, stored["id_bytes"])
+    return pa.record_batch({"hash": stored["hash"], "id": ids, "row": stored["row"]})
+
+
+def _as_stored(entries: pa.Table) -> pa.Table:
+    ids = entries["id"].combine_chunks()
+    columns = {"hash": entries["hash"], "id": ids.view(pa.large_string()), "row": entries["row"]}
+    valid = is_utf8(ids)
+    if not valid.all():
+        columns["id"] = pc.if_else(valid, ids, None).view(pa.large_string())
+        columns["id_bytes"] = pc.if_else(valid, None, ids)
+    return pa.table(columns, metadata={"version": str(VERSION)})
 
 
 def one_batch(table: pa.Table) -> pa.RecordBatch:
@@ -86,7 +104,8 @@ def write_extended(store: Store, old: Vocabulary | None, new: pa.Array) -> tuple
     entries = added.append_column("row", pa.array(np.arange(first, first + len(added), dtype=np.uint32)))
     if old is not None:
         entries = pa.concat_tables([pa.table(old.entries), entries]).sort_by(ORDER)
-    content = as_file(SCHEMA, [entries])
+    stored = _as_stored(entries)
+    content = as_file(stored.schema, [stored])
     checksum = xxhash.xxh3_64_hexdigest(content)
     store.put(key := f"checkpoints/ids/{checksum}.arrow", [content])
     return key, content.nbytes, checksum
