@@ -1,6 +1,7 @@
 """`ids: exact` and warm starts."""
 
 import json
+import shutil
 from collections import Counter
 
 import numpy as np
@@ -30,7 +31,7 @@ def mapping(case):
     files = {
         name: pa.ipc.open_file(folder / t["vocabulary"]).read_all() for name, t in tables.items() if "vocabulary" in t
     }
-    return {name: {row["id"].decode(): row["row"] for row in file.to_pylist()} for name, file in files.items()}
+    return {name: {row["id"]: row["row"] for row in file.to_pylist()} for name, file in files.items()}
 
 
 def test_each_frequent_training_id_has_its_own_row_however_it_was_counted(tmp_path, monkeypatch):
@@ -154,3 +155,38 @@ def test_a_bad_file_of_vectors_is_refused_before_anything_starts(case, columns, 
     with pytest.raises(UserError, match=f"tables.user.init: .*v.parquet.*{message}"):
         case.train(1, tables__user__init="v.parquet")
     assert not case.run_dir.exists()
+
+
+def test_a_mapping_holds_text_and_keeps_ids_that_are_not_utf8(case):
+    def stored(key):
+        return pa.ipc.open_file(case.store.local_path(key)).read_all()
+
+    first, _, _ = vocabulary.write_extended(case.store, None, pa.array(["Zoë", "7"], pa.large_binary()))
+    assert (stored(first).column_names, stored(first).schema.metadata) == (["hash", "id", "row"], {b"version": b"2"})
+    names = pa.table({"id": pa.array(["Zoë"], pa.large_string())})
+    assert len(stored(first).join(names, "id", join_type="inner")) == 1
+
+    old = vocabulary.Vocabulary(case.store.location, first)
+    second, _, _ = vocabulary.write_extended(case.store, old, pa.array([b"\xff\xfe"], pa.large_binary()))
+    entries = {entry["row"]: (entry["id"], entry["id_bytes"]) for entry in stored(second).to_pylist()}
+    assert entries[3] == (None, b"\xff\xfe") and {entries[1], entries[2]} == {("Zoë", None), ("7", None)}
+    wanted = pa.array(["Zoë".encode(), b"7", b"\xff\xfe", b"\xff"], pa.large_binary())
+    assert vocabulary.Vocabulary(case.store.location, second)(wanted).tolist() == [*old(wanted[:2]), 3, 0]
+
+
+def test_a_table_of_version_1_takes_new_ids_under_its_own_rules(tmp_path):
+    store = RowStore(shutil.copytree(ROOT / "tests" / "fixtures" / "rows-v1", tmp_path / "store"))
+    store.write("t", ["7.0"], [[8, 9]])
+    assert store.read("t", ["a", 7, "b", "7.0"]).tolist() == [[1, 2], [2, 3], [5, 6], [8, 9]]
+
+
+def test_a_warm_start_reads_keys_by_the_rules_of_the_run_that_it_starts(tmp_path):
+    old, new = Case(tmp_path / "a", train={"max_steps": 0}), Case(tmp_path / "b", train={"max_steps": 0})
+    values = vectors(old.folder / "users.parquet", ["10.0", " clerk", "True", "nan"])
+    old.update(behavior_version=1, tables={"user": EXACT | {"init": "users.parquet"}}).train(1)
+    assert {"10.0", " clerk", "True", "nan"} < set(mapping(old)["user"])
+
+    flags = vectors(new.folder / "flags.parquet", ["TRUE", " 0.0"], dim=4)
+    new.update(tables={"user": EXACT | {"init": {"run": str(old.run_dir)}}, "flag": {"init": "flags.parquet"}}).train(1)
+    np.testing.assert_array_equal(RowStore(new.run_dir).read("user", [10, "clerk", 1]), values[:3])
+    np.testing.assert_array_equal(RowStore(new.run_dir).read("flag", [1, 0]), flags)

@@ -2,28 +2,35 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from orchestrator.data import cells, columns
-from orchestrator.data.columns import BadValueError, Bags
+from orchestrator.data import arrays, cells, columns, ids, lists
+from orchestrator.data.arrays import BadValueError
+from orchestrator.data.columns import Bags
 from orchestrator.data.dialect import Dialect
 from orchestrator.data.layout import NO_USER, IdColumn, Layout
 from orchestrator.data.pieces import Piece
+from orchestrator.data.rules import ValueRules
 from orchestrator.errors import UserError
 
 
 @dataclass
 class Skipped:
-    """The bad rows so far."""
+    """The bad rows so far, and the warnings about values that were read all the same."""
 
     limit: int
     count: int = 0
     first: str = ""
     way_out: str = "\n  data.skip_bad_rows can leave such rows out."
+    #: The first warning about each column, as a line to print.
+    warnings: dict[str, str] = field(default_factory=dict)
+
+    def warn(self, column: str, problem: str) -> None:
+        self.warnings.setdefault(column, f"Warning: column {column}: {problem}.")
 
     def add(self, count: int, describe: Callable[[], str]) -> None:
         self.count += count
@@ -46,9 +53,11 @@ def decode(piece: Piece, layout: Layout, skipped: Skipped) -> tuple[np.ndarray, 
 def decode_good_rows(piece: Piece, layout: Layout, skipped: Skipped) -> tuple[Piece, np.ndarray, list[Bags]]:
     """The same, after the piece without its bad rows."""
     skipped.add(piece.ragged, piece.describe_ragged)
+    rules = layout.rules.for_file(piece.dialect)
     while True:
         try:
-            return piece, _floats(piece, layout), [_bags(piece, column) for column in layout.id_columns]
+            floats = _floats(piece.batch, layout, rules, skipped)
+            return piece, floats, [_bags(piece.batch, column, rules, skipped) for column in layout.id_columns]
         except _BadColumnError as bad:
             rows, number = np.unique(bad.cause.rows), piece.numbers[bad.cause.rows[0]]
             problem = f"column {bad.column}: {bad.cause}"
@@ -66,50 +75,48 @@ def _column(name: str) -> Iterator[None]:
         raise _BadColumnError(name, error) from None
 
 
-def _floats(piece: Piece, layout: Layout) -> np.ndarray:
-    def read(name: str, meaning: Callable[[pa.Array, Dialect], pa.Array] = cells.as_numbers) -> pa.Array:
-        return meaning(piece.batch[name], piece.dialect) if piece.dialect else piece.batch[name]
-
+def _floats(batch: pa.RecordBatch, layout: Layout, rules: ValueRules, skipped: Skipped) -> np.ndarray:
     floats = []
     for label in layout.labels:
         with _column(label.name):
-            as_words = label.positive or (label.type == "binary" and label.threshold is None)
-            floats.append(columns.labels(read(label.name, cells.as_ids if as_words else cells.as_numbers), label))
+            floats.append(columns.labels(batch[label.name], label, rules))
     if layout.weight:
         with _column(layout.weight):
-            floats.append(columns.sample_weights(read(layout.weight)))
+            floats.append(columns.sample_weights(batch[layout.weight], rules))
     if layout.user:
         with _column(layout.user):
-            floats.append(_users(read(layout.user, cells.as_ids)).view(np.float32))
+            floats.append(_users(batch[layout.user], rules, partial(skipped.warn, layout.user)).view(np.float32))
     for name, transform in layout.dense:
         with _column(name):
-            floats.append(columns.dense(read(name), transform))
-    return np.array(floats, np.float32).reshape(len(floats), len(piece.batch))
+            floats.append(columns.dense(batch[name], transform, rules))
+    return np.array(floats, np.float32).reshape(len(floats), len(batch))
 
 
-def _users(column: pa.Array) -> np.ndarray:
-    if isinstance(column.type, columns.LISTS):
-        raise BadValueError(np.zeros(1, int), "it holds lists, but a sample has one user", whole_column=True)
-    bags, users = columns.bags(column, "hash", NO_USER), np.full(len(column), NO_USER, np.uint32)
+def _users(column: pa.Array, rules: ValueRules, warn: ids.Warn) -> np.ndarray:
+    if isinstance(column.type, arrays.LISTS):
+        arrays.refuse_type("lists", "a sample has one user")
+    bags = columns.bags(ids.normalized(column, rules, warn), "hash", NO_USER)
+    users = np.full(len(column), NO_USER, np.uint32)
     users[np.diff(bags.offsets) > 0] = bags.rows
     return users
 
 
-def _bags(piece: Piece, column: IdColumn) -> Bags:
-    def read(name: str, meaning: Callable[[pa.Array, Dialect], pa.Array]) -> pa.Array:
-        values = piece.batch[name]
-        if not (column.separator and columns.is_text(values)):
-            return meaning(values, piece.dialect) if piece.dialect else values
-        lists = pc.split_pattern(columns.plain(values).cast(pa.large_string()), column.separator)
-        items = pc.utf8_trim_whitespace(lists.flatten())
-        items = pc.if_else(pc.equal(items, ""), None, items)
-        offsets = np.concatenate([[0], np.cumsum(pc.list_value_length(lists).fill_null(0).to_numpy())])
-        with columns.by_sample(offsets):
-            if piece.dialect or meaning is cells.as_numbers:
-                items = meaning(items, piece.dialect or cells.PLAIN)
-        return pa.LargeListArray.from_arrays(offsets, items)
-
-    with _column(column.weights or column.name):
-        weights = read(column.weights, cells.as_numbers) if column.weights else None
+def _bags(batch: pa.RecordBatch, column: IdColumn, rules: ValueRules, skipped: Skipped) -> Bags:
+    weights = None
+    if column.weights:
+        with _column(column.weights):
+            weights = _id_weights(batch[column.weights], column.separator, rules)
     with _column(column.name):
-        return columns.bags(read(column.name, cells.as_ids), column.way, column.table_rows, column.max_length, weights)
+        ids.check_field(batch.field(column.name), rules)
+        values = lists.split(batch[column.name], column.separator, rules)
+        warn = partial(skipped.warn, column.name)
+        forms = lists.map_items(values, lambda items: ids.normalized(items, rules, warn))
+        return columns.bags(forms, column.way, column.table_rows, column.max_length, weights)
+
+
+def _id_weights(column: pa.Array, separator: str | None, rules: ValueRules) -> pa.Array:
+    values = lists.split(column, separator, rules)
+    if rules.version == 1 and not rules.dialect and separator and arrays.is_text(column):
+        # This is the one case in which version 1 reads numbers from text outside a text file.
+        rules = replace(rules, decimal=".", dialect=Dialect())
+    return lists.map_items(values, lambda items: cells.as_numbers(items, rules))

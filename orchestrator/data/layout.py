@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from orchestrator.data.rules import ValueRules
 from orchestrator.job.data import Label, Text
 from orchestrator.job.schema import Job
 
@@ -74,6 +75,10 @@ class Layout:
 
     def without_labels(self) -> "Layout":
         return replace(self, labels=(), weight=None, user=None)
+
+    @property
+    def rules(self) -> ValueRules:
+        return ValueRules.of(self.text, self.behavior_version)
 
     @property
     def exact_tables(self) -> list[str]:

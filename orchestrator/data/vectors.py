@@ -1,8 +1,9 @@
 """Rows by raw id: from keys to rows, and Parquet files of ids and vectors."""
 
 import json
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from orchestrator.data import columns
-from orchestrator.data.columns import BadValueError
+from orchestrator.data import arrays, columns, ids, python_values
+from orchestrator.data.arrays import BadValueError
 from orchestrator.data.files import find_files, open_file, unreadable
-from orchestrator.data.layout import MAX_TABLE_ROWS
+from orchestrator.data.rules import ValueRules
 from orchestrator.errors import MissingDataError, UserError, suggest
 from planner.specs import Part, TableSpec
 
@@ -37,47 +38,39 @@ def in_chunks(given: Vectors, most: int) -> Iterator[Vectors]:
         yield Vectors(given.keys[own], {name: values[own] for name, values in given.parts.items()})
 
 
-def as_text(keys: Any, place: Callable[[int], str]) -> pa.Array:
+def as_text(keys: Any, place: Callable[[int], str], rules: ValueRules) -> pa.Array:
     """Raw ids as training reads them: 42, 42.0 and "42" are one id."""
     if isinstance(keys, str | bytes | Set | Mapping) or not hasattr(keys, "__len__") or getattr(keys, "ndim", 1) != 1:
         raise UserError(f"Keys are a flat list of ids, such as [7, 'a'], and not {keys!r:.60}.")
-    if isinstance(keys, pa.ChunkedArray):
-        keys = keys.combine_chunks()
-    elif hasattr(keys, "__array__") and not isinstance(keys, pa.Array) and np.asarray(keys).dtype.kind in "iuf":
-        keys = pa.array(np.asarray(keys))
-    elif not isinstance(keys, pa.Array):
-        keys = pa.array([_written(key, place, n) for n, key in enumerate(keys)], pa.large_binary())
-    found = [pa.array([], pa.large_binary())]
-
-    def note(text: pa.Array) -> np.ndarray:
-        found.append(text)
-        return np.zeros(len(text), np.uint32)
-
     try:
-        if pa.types.is_nested(keys.type):
-            raise BadValueError(np.zeros(1, int), f"it holds {keys.type}, but an id is an integer or text")
-        columns.refuse(keys, ~columns.present(columns.plain(keys)), "an id is needed")
-        columns.bags(keys, note, MAX_TABLE_ROWS)
+        values = python_values.as_keys(keys, rules)
+        if pa.types.is_nested(arrays.unwrapped(values).type):
+            arrays.refuse_type(values.type, "an id is an integer or text")
+        arrays.refuse(values, ~arrays.present(arrays.plain(values)), "an id is needed")
+        forms = ids.normalized(values, rules, _warn_about_keys)
+        arrays.refuse(values, ~arrays.present(forms), "an id is needed, and this counts as missing; leave it out")
+        return ids.as_text(forms) if len(forms) else pa.array([], pa.large_binary())
     except BadValueError as error:
         raise UserError(f"{place(error.rows[0])}: {error}.") from None
-    return found[-1]
 
 
-def _written(key: Any, place: Callable[[int], str], number: int) -> bytes | None:
-    if key is None or isinstance(key, str | bytes):
-        return key.encode(errors="surrogatepass") if isinstance(key, str) else key
-    if isinstance(key, int | np.integer | np.bool_) or (
-        isinstance(key, float | np.floating) and float(key).is_integer()
-    ):
-        return str(int(key)).encode()
-    raise UserError(f"{place(number)}: the value is {key!r:.60}: an id is whole, or text.")
+def _warn_about_keys(problem: str) -> None:
+    warnings.warn(f"A list of keys is doubtful: {problem}.", stacklevel=1)
+
+
+def with_rules(given: Vectors, rules: ValueRules) -> Vectors:
+    """Returns another run's vectors under this run's rules, without the ids that this run counts as missing."""
+    forms = ids.normalized(pa.array(given.keys), rules)
+    kept = arrays.present(forms)
+    parts = {name: values[kept] for name, values in given.parts.items()}
+    return Vectors(ids.as_text(forms.filter(kept)), parts)
 
 
 def rows_of(keys: pa.Array | np.ndarray, way: str | Callable[[pa.Array], np.ndarray], table: TableSpec) -> np.ndarray:
     """`way` is as `columns.bags` takes it."""
     try:
-        ids, way = (pa.array(keys), "index") if isinstance(keys, np.ndarray) else (keys, way)
-        return columns.bags(ids, way, table.rows).rows.astype(np.int64)
+        values, way = (pa.array(keys), "index") if isinstance(keys, np.ndarray) else (keys, way)
+        return columns.bags(values, way, table.rows).rows.astype(np.int64)
     except BadValueError as error:
         raise UserError(f"Table {table.name}: {error}.") from None
 
@@ -111,7 +104,8 @@ def last_of_each(rows: np.ndarray, parts: Mapping[str, np.ndarray]) -> tuple[np.
 def read_vectors(
     pattern: str,
     table: TableSpec,
-    ids: str,
+    id_mode: str,
+    rules: ValueRules,
     id_column: str | None = None,
     vector_column: str | None = None,
     state: bool = False,
@@ -130,21 +124,27 @@ def read_vectors(
                 saved = json.loads((file.schema_arrow.metadata or {}).get(b"shardwise", "{}"))
                 if saved.get("version", 0) > VERSION:
                     raise UserError(f"{path} has a newer format than this Shardwise reads. Use the one that wrote it.")
-                if saved.get("ids") == "hash" and (ids, table.rows) != ("hash", saved["rows"]):
+                if saved.get("ids") == "hash" and (id_mode, table.rows) != ("hash", saved["rows"]):
                     raise UserError(
                         f"{path} holds hashed rows, which do not say their ids. They suit only a table with ids: hash "
                         f"and rows: {saved['rows']}."
                     )
-                yield from _chunks(file, path, table, id_column, vector_column, state)
+                yield from _chunks(file, path, table, rules, id_column, vector_column, state)
         except (pa.ArrowException, OSError, ValueError) as error:
             raise unreadable(path, error) from None
 
 
 def _chunks(
-    file: pq.ParquetFile, path: str, table: TableSpec, key: str | None, vector: str | None, state: bool
+    file: pq.ParquetFile,
+    path: str,
+    table: TableSpec,
+    rules: ValueRules,
+    key: str | None,
+    vector: str | None,
+    state: bool,
 ) -> Iterator[Vectors]:
     names, first = file.schema_arrow.names, 0
-    lists = [field.name for field in file.schema_arrow if isinstance(field.type, columns.LISTS)]
+    lists = [field.name for field in file.schema_arrow if isinstance(field.type, arrays.LISTS)]
     vector = _column(path, vector, [VECTOR], lists, "vector")
     key_name = _column(path, key, ["id", "row"], [name for name in names if name not in lists], "id")
     parts = {vector: table.parts[0]} | {part.name: part for part in table.parts[1:] if state and part.name in lists}
@@ -153,9 +153,10 @@ def _chunks(
         def place(row: int, first: int = first) -> str:
             return f"{path}, row {first + row + 1}"
 
-        keys = as_text(batch[key_name], place)
+        are_row_numbers = key_name == "row" and not key
+        keys = as_text(batch[key_name], place, replace(rules, missing=()) if are_row_numbers else rules)
         values = {part.name: _matrix(batch[name], table, part, place) for name, part in parts.items()}
-        yield Vectors(rows_of(keys, "index", table) if key_name == "row" and not key else keys, values)
+        yield Vectors(rows_of(keys, "index", table) if are_row_numbers else keys, values)
         first += len(batch)
 
 
@@ -179,17 +180,17 @@ def _matrix(lists: pa.Array, table: TableSpec, part: Part, place: Callable[[int]
             f"{place(wrong[0])}: it has {lengths[wrong[0]]} values, and table {table.name} needs {part.width}."
         )
     try:
-        values = columns.numbers(lists.flatten(), "a vector holds numbers")
+        values = arrays.numbers(lists.flatten(), "a vector holds numbers")
     except BadValueError as error:
         raise UserError(f"{place(0)}: {error}.") from None
     return checked(values.reshape(-1, part.width), len(lists), table, part, place)
 
 
-def schema_of(table: TableSpec, ids: str) -> pa.Schema:
+def schema_of(table: TableSpec, id_mode: str) -> pa.Schema:
     """Of a saved table. Only a hashed one goes by row numbers, since it does not know its ids."""
-    key = ("row", pa.int64()) if ids == "hash" else ("id", pa.large_string() if ids == "exact" else pa.int64())
+    key = ("row", pa.int64()) if id_mode == "hash" else ("id", pa.large_string() if id_mode == "exact" else pa.int64())
     lists = [(VECTOR if p.name == "weight" else p.name, pa.list_(pa.float32(), p.width)) for p in table.parts]
-    return pa.schema([key, *lists], {"shardwise": json.dumps({"version": VERSION, "ids": ids, "rows": table.rows})})
+    return pa.schema([key, *lists], {"shardwise": json.dumps({"version": VERSION, "ids": id_mode, "rows": table.rows})})
 
 
 def as_batch(vectors: Vectors, schema: pa.Schema) -> pa.RecordBatch:

@@ -2,22 +2,22 @@
 
 import os
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pyarrow as pa
 import safetensors.torch
 import torch
 from torch import Tensor
 
+from orchestrator.data import python_values
 from orchestrator.data.batches import Batch, as_batch
 from orchestrator.data.columns import Bags
 from orchestrator.data.decode import Skipped, decode
 from orchestrator.data.layout import Layout
 from orchestrator.data.pieces import Piece
-from orchestrator.errors import UserError, suggest
+from orchestrator.errors import UserError
 from orchestrator.models.build import build_model, model_class
 from orchestrator.models.products import speed_up
 from orchestrator.serving.bundle import Bundle
@@ -116,49 +116,10 @@ class Model:
         return features_of(self.job, next(self.batches(self._layout, floats, bags, floats.shape[1])))
 
     def _decoded(self, rows: Any) -> tuple[np.ndarray, list[Bags]]:
-        batch = _as_arrow(rows, self.columns)
+        batch = python_values.as_batch(rows, self.columns, self._layout.numeric_columns, self._layout.rules)
         return decode(
             Piece(batch, np.arange(len(batch)), lambda row: f"Row {row + 1}"), self._layout, Skipped(0, way_out="")
         )
-
-
-def _as_arrow(rows: Any, names: Sequence[str]) -> pa.RecordBatch:
-    if isinstance(rows, Sequence) and all(isinstance(row, Mapping) for row in rows):
-        keys = {name for row in rows for name in row} if rows else set(names)
-        rows = {name: [row.get(name) for row in rows] for name in keys}
-    present = getattr(rows, "column_names", None) or (rows.keys() if hasattr(rows, "keys") else None)
-    if present is None:
-        raise UserError(f"Rows are a list of dicts, a dict of columns or a table, and not {rows!r:.60}.")
-    columns = {}
-    for name in names:
-        if name not in present:
-            raise UserError(f"The rows have no column {name}. {suggest(name, map(str, present), 'columns')}")
-        if isinstance(rows[name], str | bytes) or not hasattr(rows[name], "__len__"):
-            raise UserError(f"Column {name} is a single value. For one row, give a list of one dict.")
-        columns[name] = _column(name, rows[name])
-    if len({len(values) for values in columns.values()}) > 1:
-        raise UserError(f"The columns differ in length: {', '.join(f'{n} {len(v)}' for n, v in columns.items())}.")
-    return pa.record_batch(columns)
-
-
-def _column(name: str, values: Any) -> pa.Array:
-    if isinstance(values, pa.ChunkedArray):
-        return values.combine_chunks()
-    # Python's lists may mix numbers and text, or hold integers beyond 64 bits. Ids count as their text.
-    for convert in (lambda: values, lambda: _as_text(list(values))):
-        try:
-            found = pa.array(convert(), from_pandas=True)
-            return found.combine_chunks() if isinstance(found, pa.ChunkedArray) else found
-        except (pa.ArrowException, OverflowError, TypeError) as error:
-            problem = error
-    raise UserError(f"Column {name} cannot be read: {problem}.")
-
-
-def _as_text(value: Any) -> Any:
-    if isinstance(value, list | tuple | np.ndarray):
-        return [_as_text(item) for item in value]
-    whole = isinstance(value, int | np.integer) or (isinstance(value, float) and value.is_integer())
-    return str(int(value)) if whole else value
 
 
 @contextmanager
