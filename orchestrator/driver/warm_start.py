@@ -9,6 +9,7 @@ from orchestrator.checkpoint import history
 from orchestrator.checkpoint.manifest import File, Manifest, Origin
 from orchestrator.checkpoint.writer import write_layer, write_rows
 from orchestrator.data import vectors
+from orchestrator.data.rules import key_rules
 from orchestrator.data.sources import CACHE_FOLDER
 from orchestrator.data.vectors import Vectors
 from orchestrator.data.vocabulary import SHARED_ROW
@@ -32,10 +33,11 @@ def check_sources(job: Job) -> None:
 def initial_vectors(job: Job, name: str) -> Iterator[Vectors]:
     table, spec = job.tables[name], next(spec for spec in table_specs(job) if spec.name == name)
     assert table.init is not None
+    rules = key_rules(job, name)
     try:
         if table.init.file:
             yield from vectors.read_vectors(
-                table.init.file, spec, table.ids, table.init.id_column, table.init.vector_column
+                table.init.file, spec, table.ids, rules, table.init.id_column, table.init.vector_column
             )
             return
         theirs = StoredTable.find(str(table.init.run), table.init.table or name, table.init.step)
@@ -46,7 +48,7 @@ def initial_vectors(job: Job, name: str) -> Iterator[Vectors]:
         if theirs.ids == table.ids == "exact":
             yield theirs.shared_row()
         for chunk in theirs.vectors(state=False):
-            yield Vectors(vectors.as_text(chunk.keys, str), chunk.parts) if theirs.ids == "index" else chunk
+            yield chunk if theirs.ids == "hash" else vectors.with_rules(chunk, rules)
     except UserError as error:
         raise UserError(f"tables.{name}.init: {error}") from None
 

@@ -85,14 +85,16 @@ class RowStore:
 
     def read(self, table: str, keys: Any) -> np.ndarray:
         """float32, with a row for each key. An exact table gives its shared row for an id that it does not know."""
-        (access, known), text = self._find(table), vectors.as_text(keys, _key_place)
+        access, known = self._find(table)
+        text = vectors.as_text(keys, _key_place, known.rules)
         most = max(_REQUEST_BYTES // known.spec.row_bytes, 1)
         parts = [self._read(access, table, text[start : start + most]) for start in range(0, len(text), most)]
         return np.concatenate([np.empty((0, known.spec.dim), np.float32), *parts])
 
     def write(self, table: str, keys: Any, rows: Any) -> None:
         """Of keys that share a row, the last counts. The rows' optimizer state stays as it is."""
-        (access, known), text = self._find(table), vectors.as_text(keys, _key_place)
+        access, known = self._find(table)
+        text = vectors.as_text(keys, _key_place, known.rules)
         given = Vectors(text, {"weight": vectors.checked(rows, len(text), known.spec, known.spec.parts[0], _key_place)})
         chunks = partial(vectors.in_chunks, given, max(vectors.CHUNK_BYTES // known.spec.row_bytes, 1))
         self._change(access, Request("write", table), chunks, vectors.last_of_each).result()
@@ -103,7 +105,8 @@ class RowStore:
 
     def apply_async(self, table: str, keys: Any, gradients: Any) -> Handle:
         """Checks and copies its input, and returns."""
-        (access, known), text = self._find(table), vectors.as_text(keys, _key_place)
+        access, known = self._find(table)
+        text = vectors.as_text(keys, _key_place, known.rules)
         part, limit = Part("gradient", known.spec.dim, known.spec.dim), known.optimizer.max_gradient or np.inf
         values = vectors.checked(gradients, len(text), known.spec, part, _key_place).clip(-limit, limit)
         if known.spec.rule == "none":
@@ -152,7 +155,9 @@ class RowStore:
         """Write the rows of a Parquet file, all or none. Other rows stay as they are."""
         access, known = self._find(table)
         path = os.fspath(file) if "://" in os.fspath(file) else os.path.abspath(file)
-        chunks = partial(vectors.read_vectors, path, known.spec, known.ids, id_column, vector_column, state=True)
+        chunks = partial(
+            vectors.read_vectors, path, known.spec, known.ids, known.rules, id_column, vector_column, state=True
+        )
         self._change(access, Request("write", table), chunks, vectors.last_of_each).result()
 
     def close(self) -> None:

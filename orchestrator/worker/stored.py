@@ -10,6 +10,7 @@ import pyarrow as pa
 from orchestrator.checkpoint.history import History
 from orchestrator.checkpoint.manifest import File, Origin
 from orchestrator.checkpoint.reader import read_file
+from orchestrator.data.rules import key_rules
 from orchestrator.data.vectors import Vectors, rows_of
 from orchestrator.data.vocabulary import SHARED_ROW, Vocabulary
 from orchestrator.errors import UserError, suggest
@@ -45,6 +46,7 @@ class Addressing:
             raise UserError(f"{location} has no table {name}. {suggest(str(name), origin.job.tables, 'tables')}")
         self.spec = next(table for table in table_specs(origin.job) if table.name == name)
         self.optimizer = origin.job.sparse_of(name)
+        self.rules = key_rules(origin.job, name)
         self.ids, self._location, self._file = origin.job.tables[name].ids, location, origin.ids.get(name)
 
     @cached_property
