@@ -10,23 +10,26 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from orchestrator.data import cells, columns
+from orchestrator.cli.doubts import doubtful_guesses
+from orchestrator.data import columns, ids
+from orchestrator.data.arrays import BadValueError
 from orchestrator.data.decode import Skipped, decode
-from orchestrator.data.dialect import CRITEO, Dialect
-from orchestrator.data.guess import Guess, guess
+from orchestrator.data.dialect import CRITEO
+from orchestrator.data.draft_sample import SampledColumn, joined, sampled_pieces
+from orchestrator.data.guess import DataSet, Guess, guess
+from orchestrator.data.holdout import holdout_warnings
 from orchestrator.data.layout import MAX_TABLE_ROWS
-from orchestrator.data.pieces import Piece, sample_pieces
+from orchestrator.data.rules import ValueRules
 from orchestrator.data.sources import estimated_rows, open_sources, survey
 from orchestrator.errors import UserError
 from orchestrator.job import strict_yaml
-from orchestrator.job.data import Text
+from orchestrator.job.data import Label, Text
 from orchestrator.job.load import validated
 from orchestrator.job.schema import Job
 from planner.units import counted
 
-_SAMPLE_ROWS, _LEAST_STEPS = 100_000, 150
+_LEAST_STEPS = 150
 _NO = ("0", "false", "no", "n", "f", "none", "negative")
 _YES = ("1", "true", "yes", "y", "t", "click", "clicked", "positive")
 
@@ -35,24 +38,29 @@ def draft(data: str, job_file: Path, label: dict[str, Any], text: Text, skip_bad
     """The job file's text, and a line on what was guessed. `label` has `name`, and what the flags say of it."""
     pattern = data if "://" in data else os.path.abspath(data)
     files = survey(pattern, "DATA", [label["name"]], text, None)
-    pieces = list(sample_pieces(files, None, _SAMPLE_ROWS))
+    pieces = sampled_pieces(files, None)
     skipped = Skipped(skip_bad_rows)
     for piece in pieces:
         skipped.add(piece.ragged, piece.describe_ragged)
-    sample, dialect = _joined(pieces), files[0].dialect
-    if not sample or not len(sample[label["name"]]):
+    sample = joined(pieces, ValueRules.of(text))
+    if label["name"] in sample.unusable:
+        raise UserError(f"The label {label['name']} is {sample.unusable[label['name']]}.")
+    if not sample.columns:
         raise UserError(f"{data} has no rows.")
-    rows = max(estimated_rows(files), len(sample[label["name"]]))
-    label = _label(label, labels := sample.pop(label["name"]), dialect)
-    guesses = {name: guess(name, values, dialect, rows) for name, values in sample.items()}
-    everywhere = {*sample, label["name"]}
-    names = (name for piece in pieces for name in piece.batch.schema.names)
-    guesses |= {name: Guess("skip", "not in every file") for name in names if name not in everywhere}
-    if dialect and dialect.names == CRITEO:
+    labels = sample.columns[label["name"]]
+    features = {name: column for name, column in sample.columns.items() if column is not labels}
+    rows = max(estimated_rows(files), len(labels.values))
+    label = _label(label, labels)
+    data_set = DataSet(rows, len(files), _clicks(label, labels))
+    guesses = {name: guess(column, data_set) for name, column in features.items()}
+    guesses |= {name: Guess("skip", why) for name, why in sample.unusable.items()}
+    if files[0].dialect and files[0].dialect.names == CRITEO:
         guesses |= {name: Guess("dense") for name in CRITEO[1:14]}
     roles = {role: {name: one for name, one in guesses.items() if one.role == role} for role in ("dense", "id", "skip")}
+    notes = doubtful_guesses(guesses, features)
     if not roles["id"]:
-        raise UserError(f"{data} seems to have no column of ids, and so nothing for an embedding table to learn.")
+        raise UserError(_no_ids_message(data, roles, notes))
+    notes += [f"Warning: {one}" for one in holdout_warnings(features, guesses, labels.name, data_set.clicks)]
 
     path = data if "://" in data else os.path.relpath(os.path.realpath(data), job_file.parent.resolve())
     path = os.path.abspath(data) if path.startswith("../../") else path
@@ -69,51 +77,52 @@ def draft(data: str, job_file: Path, label: dict[str, Any], text: Text, skip_bad
     lines += ["", "model: {use: deepfm}", f"train: {{global_batch: {batch}, epochs: {epochs}}}"]
     lines.append("workers: {min: 1, max: 1}  # `shardwise plan --workers 1:8` shows whether more would be faster")
     content = "\n".join(lines) + "\n"
-    clicks = _rehearse(content, pattern, label["name"], labels)
+    clicks, warnings = _rehearse(content, pattern, labels)
+    notes += [warning.removesuffix(".") for warning in warnings]
     summary = f"{counted(len(roles['id']), 'table')}, {counted(len(roles['dense']), 'dense column')}, {clicks}"
     if roles["skip"]:
         summary += "; left out " + ", ".join(f"{name} ({one.why})" for name, one in roles["skip"].items())
-    for name, one in guesses.items():
-        if one.doubt:
-            summary += f".\nWarning: {name} is not dense: {one.doubt}. Mend it, or see --missing and --decimal"
-    return content, summary
+    return _with_notes(content, notes), ".\n".join([summary, *notes])
 
 
-def _joined(pieces: list[Piece]) -> dict[str, pa.Array]:
-    """The columns that all files have, in a type that holds each file's."""
-    pieces = [piece for piece in pieces if len(piece.batch)]
-    names = [
-        n for n in (pieces[0].batch.schema.names if pieces else []) if all(n in p.batch.schema.names for p in pieces)
-    ]
-    joined = {}
-    for name in names:
-        parts = [pa.table({name: piece.batch[name]}) for piece in pieces]
-        try:
-            joined[name] = pa.concat_tables(parts, promote_options="permissive")[name].combine_chunks()
-        except pa.ArrowException:
-            joined[name] = pa.concat_arrays(
-                [part[name].combine_chunks() for part in parts if part.schema == parts[0].schema]
-            )
-    return joined
+def _no_ids_message(data: str, roles: dict[str, dict[str, Guess]], notes: list[str]) -> str:
+    lines = [f"{data} seems to have no column of ids, and so nothing for an embedding table to learn."]
+    if roles["dense"]:
+        lines.append(f"Taken for amounts: {', '.join(roles['dense'])}.")
+    if roles["skip"]:
+        lines.append("Left out: " + ", ".join(f"{name} ({one.why})" for name, one in roles["skip"].items()) + ".")
+    lines += [f"{note}." for note in notes if note.startswith("Warning")]
+    lines.append("If a column does hold ids, give it a name that ends in _id (for a file without a header: --names).")
+    return "\n  ".join(lines)
 
 
-def _label(label: dict[str, Any], values: pa.Array, dialect: Dialect | None) -> dict[str, Any]:
+def _with_notes(content: str, notes: list[str]) -> str:
+    """Returns the job file with the notes as comments below its first line."""
+    first_line, rest = content.split("\n", 1)
+    comments = []
+    for note in notes:
+        printable = "".join(character if character.isprintable() else " " for character in f"{note}.")
+        comments += textwrap.wrap(printable, 110, initial_indent="# ", subsequent_indent="#   ", break_on_hyphens=False)
+    return "\n".join([first_line, *comments, rest])
+
+
+def _label(label: dict[str, Any], column: SampledColumn) -> dict[str, Any]:
     name = label["name"]
     if "threshold" in label:
         return label
     try:
-        words = columns.as_words(cells.as_ids(values, dialect) if dialect else values, lower=False).drop_null()
-    except columns.BadValueError as error:
+        words = ids.as_words(column.values, column.rules).drop_null()
+    except BadValueError as error:
         raise UserError(f"The label {name}: {error}.") from None
     seen = [word for word, _ in Counter(words.to_pylist()).most_common()]
     shown = ", ".join(sorted(seen)[:12]) + ", ..." * (len(seen) > 12)
     if len(seen) < 2:
         raise UserError(f"The label {name} is {f'always {shown}' if seen else 'empty'}, so there is nothing to learn.")
     if "positive" in label:
-        if not {word.lower() for word in label["positive"]} & {word.lower() for word in seen}:
+        if not columns.is_named(words, Label(**label).positive, column.rules).any():
             raise UserError(f"--positive: {name} is never {label['positive'][0]}. It holds: {shown}.")
         return label
-    if {word.lower() for word in seen} <= {"0", "1", "true", "false"}:
+    if set(seen) == {"0", "1"}:
         return label
     if len(seen) > 2:
         raise UserError(
@@ -129,21 +138,39 @@ def _sounds_positive(word: str) -> int:
     return (word.lower() in _YES) - (word.lower() in _NO)
 
 
-def _rehearse(content: str, data: str, name: str, labels: pa.Array) -> str:
-    """Read the sample as `train` would, so that what it would refuse is refused now. Says which labels are clicks."""
+def _clicks(label: dict[str, Any], column: SampledColumn) -> np.ndarray:
+    """Returns each sampled row's label as 0 or 1. A bad one counts as 0 here, and `_rehearse` reports it."""
+    settings = validated(Label, label, lambda _: "init")
+    clicks = np.zeros(len(column.values))
+    good = np.arange(len(column.values))
+    while len(good):
+        try:
+            clicks[good] = columns.labels(column.values.take(good), settings, column.rules)
+            break
+        except BadValueError as error:
+            good = good[:0] if error.whole_column else np.delete(good, error.rows)
+    return clicks
+
+
+def _rehearse(content: str, data: str, labels: SampledColumn) -> tuple[str, list[str]]:
+    """Reads the sample as `train` would, so that what it would refuse is refused now.
+
+    Returns a phrase on which labels are clicks, and the warnings that `train` would give.
+    """
     document, _ = strict_yaml.parse(content, "the draft")
     document["data"]["train"] = data
     sources = open_sources(validated(Job, document, lambda _: "the draft"), "train")
     skipped = Skipped(sources.layout.skip_bad_rows)
-    pieces = sample_pieces(sources.files, sources.layout.columns, _SAMPLE_ROWS)
+    pieces = sampled_pieces(sources.files, sources.layout.columns)
     share = np.concatenate([decode(piece, sources.layout, skipped)[0][0] for piece in pieces]).mean()
     if share in (0, 1):
-        raise UserError(f"That makes the label {name} always {share:.0f}, so there is nothing to learn.")
-    if not (positive := sources.layout.labels[0].positive):
-        return f"{share:.1%} clicks"
-    words = columns.as_words(labels, lower=False).drop_null().unique().to_pylist()
-    others = [word for word in words if word.lower() not in map(str.lower, positive)]
-    return f"{share:.1%} clicks ({', '.join(positive)}, and not {', '.join(others[:8])})"
+        raise UserError(f"That makes the label {labels.name} always {share:.0f}, so there is nothing to learn.")
+    clicks = f"{share:.1%} clicks"
+    if positive := sources.layout.labels[0].positive:
+        words = ids.as_words(labels.values, labels.rules).drop_null().unique()
+        others = words.filter(~columns.is_named(words, positive, labels.rules)).to_pylist()
+        clicks += f" ({', '.join(positive)}, and not {', '.join(others[:8])})"
+    return clicks, list(skipped.warnings.values())
 
 
 def _dense_lines(dense: dict[str, Guess]) -> list[str]:
