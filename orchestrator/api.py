@@ -2,14 +2,14 @@
 
 import json
 import os
-import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from orchestrator.errors import UserError
+from orchestrator.argument_names import names_arguments, translated
+from orchestrator.errors import UserError, warn
+from orchestrator.signals import unwind_on_signals
 
 if TYPE_CHECKING:
     from orchestrator.job.schema import Job
@@ -25,6 +25,7 @@ Workers = int | tuple[int, int] | str | None
 Overrides = Mapping[str, Any] | Sequence[str] | None
 
 
+@names_arguments
 def plan(
     job: JobLike, workers: Workers = None, cluster: Place | None = None, overrides: Overrides = None
 ) -> dict[str, Any]:
@@ -35,6 +36,7 @@ def plan(
     return dry_run(name, _loaded(job, workers, overrides), None if cluster is None else Path(cluster))
 
 
+@names_arguments
 def train(
     job: JobLike, run_dir: Place, workers: Workers = None, address: str | None = None, overrides: Overrides = None
 ) -> dict[str, Any] | None:
@@ -51,6 +53,7 @@ def train(
     return run.train(loaded, _text(run_dir), partial(cluster.ray_group, address), console)
 
 
+@names_arguments
 def report(run: Place) -> str:
     """A page about a running or finished job, as HTML."""
     from orchestrator.serving.report import report as page_of
@@ -60,7 +63,7 @@ def report(run: Place) -> str:
 
 
 def load(folder: Place, memory_bytes: int = 2**28) -> "Model":
-    """An export, ready to score raw rows. This runs the `model.py` in it, if it has one."""
+    """An export, ready to score raw rows. This runs the `model.py` in it, if it has one, and says so."""
     from orchestrator.serving.model import Model
 
     if not isinstance(memory_bytes, int | float):
@@ -68,6 +71,7 @@ def load(folder: Place, memory_bytes: int = 2**28) -> "Model":
     return Model(_text(folder), memory_bytes)
 
 
+@names_arguments
 def evaluate(
     run: Place,
     data: Place,
@@ -81,10 +85,12 @@ def evaluate(
     workers: int | None = None,
 ) -> dict[str, Any]:
     """The metrics of a run or an export on some files: here, on a cluster at `address`, or on `workers` processes."""
-    with _scoring(run, step, best, skip_bad_rows, overrides, address, workers) as scoring:
+    scoring = _scoring(run, step, best, skip_bad_rows, overrides, address, workers)
+    with unwind_on_signals():
         return scoring.evaluate(_text(data), user_column)
 
 
+@names_arguments
 def predict(
     run: Place,
     data: Place,
@@ -99,10 +105,12 @@ def predict(
     workers: int | None = None,
 ) -> int:
     """Write a Parquet file with a prediction for each row of `data`, and the columns to `keep`. Returns its rows."""
-    with _scoring(run, step, best, skip_bad_rows, overrides, address, workers) as scoring:
+    scoring = _scoring(run, step, best, skip_bad_rows, overrides, address, workers)
+    with unwind_on_signals():
         return scoring.predict(_text(data), _local(output), [keep] if isinstance(keep, str) else keep)
 
 
+@names_arguments
 def export(
     run: Place,
     folder: Place,
@@ -120,7 +128,12 @@ def export(
     from orchestrator.store import open_store
 
     data = None if eval_data is None else _text(eval_data)
-    return ship(open_store(_text(run)), _local(folder), Choice(step, edit, best), quantize, data, format, _warn)
+
+    def say(line: str) -> None:
+        warn(translated(line, [run, folder, eval_data]))
+
+    with unwind_on_signals():
+        return ship(open_store(_text(run)), _local(folder), Choice(step, edit, best), quantize, data, format, say)
 
 
 def _loaded(job: JobLike, workers: Workers, overrides: Overrides) -> "Job":
@@ -145,7 +158,6 @@ def _text(place: Place) -> str:
     return os.fspath(place)
 
 
-@contextmanager
 def _scoring(
     run: Place,
     step: int | None,
@@ -154,29 +166,30 @@ def _scoring(
     overrides: Overrides,
     address: str | None,
     workers: int | None,
-) -> Iterator["Scoring"]:
+) -> "Scoring":
     from orchestrator.serving.export import Choice
-    from orchestrator.serving.scoring import Scoring, as_export
-    from orchestrator.tasks import ShareOut, here
+    from orchestrator.serving.scoring import Scoring, in_this_process
 
     address = address or (None if workers else os.environ.get("RAY_ADDRESS"))
     if address and workers:
         raise UserError("Give an address, to use all of a cluster's CPUs, or a number of workers on this machine.")
-    with ExitStack() as stack:
-        location = stack.enter_context(as_export(_text(run), Choice(step, None, best), bool(address), _warn))
-        share_out: ShareOut = here
-        if address or (workers or 1) > 1:
-            from orchestrator.driver.cluster import ray_tasks
+    start_workers = in_this_process
+    if address or (workers or 1) > 1:
+        from orchestrator.driver.cluster import ray_tasks
 
-            share_out = stack.enter_context(ray_tasks(address or "local", workers or 1))
-        yield Scoring(location, _warn, share_out, skip_bad_rows, _as_flags(overrides))
+        start_workers = partial(ray_tasks, address or "local", workers or 1)
+    return Scoring(
+        location=_text(run),
+        warn=warn,
+        choice=Choice(step, None, best),
+        start_workers=start_workers,
+        on_cluster=bool(address),
+        skip_bad_rows=skip_bad_rows,
+        overrides=_as_flags(overrides),
+    )
 
 
 def _local(place: Place) -> Path:
     if "://" in _text(place):
         raise UserError(f"{place}: this is written to a path on this machine. Copy it there afterwards.")
     return Path(place).expanduser().absolute()
-
-
-def _warn(line: str) -> None:
-    print(line, file=sys.stderr)

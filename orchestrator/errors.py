@@ -1,6 +1,7 @@
 """Errors that trying again cannot mend. Each carries a message for the user and an exit status."""
 
 import difflib
+import sys
 from collections.abc import Iterable
 
 
@@ -33,6 +34,11 @@ class DivergedError(ShardwiseError):
             f"{what} turned NaN or infinite at step {step}. Checkpoints from before it are kept.\n"
             "  Lower optimizer.sparse.lr or optimizer.dense.lr and run the same command again."
         )
+
+
+def warn(line: str) -> None:
+    """Tells the user something on standard error, apart from the command's result."""
+    print(line, file=sys.stderr)
 
 
 def suggest(name: str, known: Iterable[str], plural: str) -> str:

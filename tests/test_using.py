@@ -51,6 +51,7 @@ def test_predict_eval_and_a_new_process_agree_with_the_runs_own_evaluation(case,
     result = case.update(evaluation={"user_column": "user"}).train(2)
     monkeypatch.setattr(sources, "STRIPE_BYTES", (1, 1))
     found = shardwise.evaluate(case.run_dir, case.folder / "new.parquet")
+    assert found.pop("unknown_ids").keys() == {"user", "item", "history", "tags", "flag"}
     assert found.pop("tasks")["spent"] == pytest.approx(result["tasks"]["spent"], abs=1e-6)
     assert found == pytest.approx({name: result[name] for name in found}, abs=1e-6)
 

@@ -10,9 +10,10 @@ from typing import Annotated
 import typer
 
 from orchestrator import api
-from orchestrator.cli import rows, using
+from orchestrator.argument_names import on_the_command_line
+from orchestrator.cli import demo_files, rows, using
 from orchestrator.cli.options import Address, AsJson, JobFile, Overrides, Profile, Run, Workers, write_text
-from orchestrator.errors import ShardwiseError, UserError
+from orchestrator.errors import ShardwiseError, UserError, warn
 
 app = typer.Typer(
     help="Elastic training of recommendation models on Ray and TorchRec.",
@@ -23,6 +24,11 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(rows.app, name="rows")
+
+
+@app.callback()
+def _before_any_command(context: typer.Context) -> None:
+    context.with_resource(on_the_command_line())
 
 
 @app.command()
@@ -91,10 +97,10 @@ def calibrate(
 ) -> None:
     """Measure this machine, or a cluster, for the planner. Takes under a minute."""
     from orchestrator.driver.calibrate import calibrate as measure
+    from orchestrator.store.output import check_writable
 
-    if not output.parent.is_dir() or output.is_dir():
-        raise UserError(f"{output} cannot be written. Name a file in a folder that exists.")
-    print("Measuring lookups, updates, dense compute and the exchange...", file=sys.stderr)
+    check_writable(output)
+    warn("Measuring lookups, updates, dense compute and the exchange...")
     write_text(output, measure(address, cpus).dumps())
     print(f"Wrote {output}. Use it with --profile, or as workers.profile in a job file.")
 
@@ -178,10 +184,16 @@ def demo(
     """Make up a click log, plan, train on two workers, and write a report."""
     from orchestrator.demo import lay_out
 
-    job_file, run = lay_out(folder), str(folder / "run")
-    plan(job_file)
-    train(job_file, run)
-    using.report(run, folder / "report.html")
+    demo_files.check_replaceable(folder)
+    job_file = lay_out(folder)
+    demo_files.record(folder, demo_files.INPUTS)
+    run = str(folder / "run")
+    try:
+        plan(job_file)
+        train(job_file, run)
+        using.report(run, folder / "report.html")
+    finally:
+        demo_files.record(folder, demo_files.RESULTS)
 
 
 def _with_profile(overrides: list[str] | None, profile: str | None) -> list[str]:

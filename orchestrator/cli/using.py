@@ -48,10 +48,14 @@ def evaluate(
     if as_json:
         print(json.dumps(found))
         return
+    from orchestrator.serving.mismatch import show_shares
+
+    unknown_ids = found.pop("unknown_ids")
     print(counted(found.pop("eval_samples"), "sample"))
     for label, metrics in found.get("tasks", {"": found}).items():
         for name, value in metrics.items():
             print(f"{label} {name}: {'none' if value is None else f'{value:.6f}'}".lstrip())
+    print(f"unknown ids: {show_shares(unknown_ids)}")
 
 
 def predict(

@@ -3,10 +3,13 @@
 import json
 import os
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numba
 import numpy as np
+import pyarrow as pa
 from numba import types
 
 from orchestrator.data.layout import Layout
@@ -16,31 +19,58 @@ from orchestrator.errors import UserError
 from orchestrator.job.load import validated
 from orchestrator.job.schema import Job, with_stored_version
 from orchestrator.serving import quantize
-from orchestrator.serving.export import DESCRIPTION, VERSION
+from orchestrator.serving.export import VERSION
+from orchestrator.serving.export_folder import DESCRIPTION
+from orchestrator.serving.trained_rows import bitmap_bytes
 from orchestrator.store import open_store, read_optional
 
 
 class Bundle:
-    def __init__(self, location: str) -> None:
-        self.store = store = open_store(location)
-        if (text := read_optional(store, DESCRIPTION)) is None:
-            raise UserError(f"{location} is no export: it has no {DESCRIPTION}. Make one with `shardwise export`.")
+    def __init__(self, location: str, planned: dict[str, Any] | None = None) -> None:
+        """`planned` is the description of an export that is yet to be written to `location`."""
+        self.store = open_store(location)
         try:
-            described = json.loads(text)
-            if described["version"] > VERSION:
-                raise UserError(f"{location} has a newer format than this Shardwise reads. Use the one that wrote it.")
-            self.step, self.bits, self.statistics = described["step"], described["bits"], described["statistics"]
+            described = self._read_description(location) if planned is None else planned
+            self.step = described["step"]
+            self.bits = described["bits"]
+            self.statistics = described["statistics"]
+            #: The kinds of the training files. It is empty if the export does not say.
+            self.trained_on: list[str] = list(described.get("trained_on", ()))
             self.job = validated(Job, with_stored_version(described["job"]), lambda _: f"{location}/{DESCRIPTION}")
-            self._files = {name: described["tables"][name]["file"] for name in self.job.tables}
-            ids = {name: table["vocabulary"] for name, table in described["tables"].items() if "vocabulary" in table}
-            missing = sorted(set(described["files"]) - store.list("", deep=False).keys())
+            tables = {name: described["tables"][name] for name in self.job.tables}
+            self._files = {name: table["file"] for name, table in tables.items()}
+            self._bitmaps = {name: table["trained_rows"] for name, table in tables.items() if "trained_rows" in table}
+            ids = {name: table["vocabulary"] for name, table in tables.items() if "vocabulary" in table}
+            if planned is None:
+                self._check_files(location, described["files"])
         except (ValueError, KeyError, TypeError):
             raise UserError(f"{location}/{DESCRIPTION} is damaged. Export the run again.") from None
-        if "dense.safetensors" not in described["files"]:
+        self.layout = Layout.of(self.job, {name: Vocabulary(self.store.location, key) for name, key in ids.items()})
+
+    def _read_description(self, location: str) -> Any:
+        if (text := read_optional(self.store, DESCRIPTION)) is None:
+            raise UserError(f"{location} is no export: it has no {DESCRIPTION}. Make one with `shardwise export`.")
+        described = json.loads(text)
+        if described["version"] > VERSION:
+            raise UserError(f"{location} has a newer format than this Shardwise reads. Use the one that wrote it.")
+        return described
+
+    def _check_files(self, location: str, files: Sequence[str]) -> None:
+        if "dense.safetensors" not in files:
             raise UserError(f"{location} is for torch.distributed.checkpoint. Export the run without --format.")
-        if missing:
+        if missing := sorted(set(files) - self.store.list("", deep=False).keys()):
             raise UserError(f"{location} lacks {missing[0]}. Copy the whole folder, or export the run again.")
-        self.layout = Layout.of(self.job, {name: Vocabulary(store.location, key) for name, key in ids.items()})
+
+    def trained_rows(self) -> dict[str, np.ndarray]:
+        """Returns the bitmap of trained rows for each table that has one. The files are mapped, not read."""
+        bitmaps = {}
+        for table, key in self._bitmaps.items():
+            path = self.store.local_path(key)
+            if path.stat().st_size != bitmap_bytes(self.job.rows_of(table)):
+                raise _wrong_size(path)
+            with pa.memory_map(str(path)) as file:  # Unlike numpy's map, this one keeps no descriptor open.
+                bitmaps[table] = np.frombuffer(file.read_buffer(), np.uint8)
+        return bitmaps
 
     def weights(self, table: str) -> "Weights":
         job, dim = self.job, self.job.dim_of(table)
@@ -59,7 +89,7 @@ class Weights:
         self._start = 8 + int.from_bytes(os.pread(self._descriptor, 8, 0), "little")
         self.size_bytes = shape[0] * shape[1] * dtype.itemsize
         if os.fstat(self._descriptor).st_size != self._start + self.size_bytes:
-            raise UserError(f"{path} is damaged: it has the wrong size. Copy it again, or export the run again.")
+            raise _wrong_size(path)
         self._held: np.ndarray | None = None
 
     def mapped(self) -> np.ndarray:
@@ -77,6 +107,10 @@ class Weights:
         stored = np.empty((len(numbers), self._shape[1]), self._dtype)
         _read_rows(self._descriptor, self._start, numbers, stored.view(np.uint8))
         return stored
+
+
+def _wrong_size(path: Path) -> UserError:
+    return UserError(f"{path} is damaged: it has the wrong size. Copy it again, or export the run again.")
 
 
 @numba.njit(types.void(types.intc, types.int64, types.int64[::1], types.uint8[:, ::1]), cache=True, nogil=True)

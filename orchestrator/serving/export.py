@@ -1,12 +1,11 @@
 """A checkpoint as one whole model: safetensors files, and how raw ids become rows."""
 
 import json
-import shutil
-import uuid
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from orchestrator.checkpoint import tensorfile
 from orchestrator.checkpoint.history import History
@@ -16,6 +15,9 @@ from orchestrator.checkpoint.tensorfile import Entry
 from orchestrator.errors import UserError
 from orchestrator.job.workload import table_specs
 from orchestrator.serving import quantize
+from orchestrator.serving.export_folder import DESCRIPTION, staged_export
+from orchestrator.serving.stored_code import MODEL_FILE
+from orchestrator.serving.trained_rows import TrainedRows
 from orchestrator.store import FolderStore, Store
 from orchestrator.worker.fill import read_range
 from orchestrator.worker.protocol import Source
@@ -23,7 +25,6 @@ from planner.plan import Rows
 from planner.specs import TableSpec
 
 VERSION = 1
-DESCRIPTION = "shardwise.json"
 _CHUNK_BYTES = 2**26
 
 
@@ -61,67 +62,86 @@ def export(
     folder: Path,
     choice: Choice = NEWEST,
     warn: Callable[[str], None] = print,
-    bits: int | None = None,
     finish: Callable[[Path], None] = lambda _: None,
 ) -> Manifest:
-    """Whole, or not at all. `finish` may change the files before they take their place."""
-    folder = folder.resolve()
-    earlier = _earlier_export(folder)
-    staging = FolderStore(folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial"))
-    try:
-        manifest = with_checkpoint(store, choice, warn, lambda manifest: write_export(store, manifest, staging, bits))
-        finish(staging.root)
-        for path in earlier:
-            path.unlink()
-        folder.mkdir(exist_ok=True)
-        # The description goes last: a folder that has one is complete.
-        for path in sorted(staging.root.iterdir(), key=lambda path: path.name == DESCRIPTION):
-            shutil.move(path, folder / path.name)
-    finally:
-        shutil.rmtree(staging.root, ignore_errors=True)
+    """Writes the whole export, or nothing. `finish` may change the files before they take their place."""
+    with staged_export(folder) as staged:
+        target = FolderStore(staged)
+        manifest = with_checkpoint(store, choice, warn, lambda manifest: write_export(store, manifest, target))
+        finish(staged)
     return manifest
 
 
-def _earlier_export(folder: Path) -> list[Path]:
-    """The files to replace, description first. Anything else in the way is the user's, and is refused."""
-    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
-        return []
-    try:
-        ours = {DESCRIPTION, *json.loads((folder / DESCRIPTION).read_text())["files"]}
-    except (OSError, ValueError, KeyError, TypeError):
-        ours = set()
-    if not ours or any(path.name not in ours for path in folder.iterdir()):
-        raise UserError(f"{folder} holds other files than an export. Give a new or empty folder to -o.")
-    return sorted(folder.iterdir(), key=lambda path: path.name != DESCRIPTION)
+def write_export(
+    store: Store, manifest: Manifest, target: Store, bits: int | None = None, unquantized: FolderStore | None = None
+) -> None:
+    """Writes an export to `target`, and in the same pass over the checkpoint one without `bits` to `unquantized`."""
+    described = describe(manifest)
+    files = []
 
+    def put(name: str, chunks: list[bytes | memoryview]) -> None:
+        files.append(name)
+        target.put(name, chunks)
+        if unquantized is not None:
+            unquantized.put(name, chunks, durable=False)
 
-def write_export(store: Store, manifest: Manifest, target: Store, bits: int | None = None) -> None:
-    tables = table_specs(manifest.origin.job)
-    for number, table in enumerate(tables):
-        target.put(f"table-{number}.safetensors", _table_chunks(store, manifest, table, bits))
+    for number, table in enumerate(table_specs(manifest.origin.job)):
+        entry = described["tables"][table.name]
+        trained = TrainedRows(manifest.origin.job, table)
+        with ExitStack() as stack:
+            copy = stack.enter_context(open(unquantized.root / entry["file"], "wb")) if unquantized else None
+            target.put(entry["file"], _table_chunks(store, manifest, table, bits, trained, copy))
+        files.append(entry["file"])
+        if (bitmap := trained.bitmap()) is not None:
+            entry["trained_rows"] = f"trained-{number}.bits"
+            put(entry["trained_rows"], [bitmap.data])
         if ids := manifest.origin.ids.get(table.name):
-            target.put(f"ids-{number}.arrow", [read_file(store, ids)])
+            put(entry["vocabulary"], [read_file(store, ids)])
     state = tensorfile.raw_tensors(read_file(store, manifest.dense)) if manifest.dense else {}
     dense = {name: tensor for name, tensor in state.items() if not name.startswith("optimizer.")}
     header = tensorfile.header({name: entry for name, (entry, _) in dense.items()})
-    target.put("dense.safetensors", [header, *(data for _, data in dense.values())])
+    put("dense.safetensors", [header, *(data for _, data in dense.values())])
     if manifest.origin.model_source is not None:
-        target.put("model.py", [manifest.origin.model_source.encode()])
-    description = _description(manifest) | {"bits": bits, "files": list(target.list(""))}
-    target.put(DESCRIPTION, [json.dumps(description, indent=2).encode()])
+        put(MODEL_FILE, [manifest.origin.model_source.encode()])
+
+    described["files"] = sorted(files)
+    target.put(DESCRIPTION, [json.dumps(described | {"bits": bits}, indent=2).encode()])
+    if unquantized is not None:
+        unquantized.put(DESCRIPTION, [json.dumps(described).encode()], durable=False)
 
 
-def _table_chunks(store: Store, manifest: Manifest, table: TableSpec, bits: int | None) -> Iterator[bytes | memoryview]:
-    weight = table.parts[0]
-    dtype, width = ("uint8", quantize.row_bytes(table.dim, bits)) if bits else (weight.dtype, table.dim)
-    yield tensorfile.header({f"tables.{table.name}.weight": Entry.of(dtype, (table.rows, width))})
+def _table_chunks(
+    store: Store, manifest: Manifest, table: TableSpec, bits: int | None, trained: TrainedRows, copy: BinaryIO | None
+) -> Iterator[bytes | memoryview]:
+    """Yields a table's file. On the way its weights also go to `trained`, and unquantized to the file `copy`."""
+    yield _table_header(table, bits)
+    if copy is not None:
+        copy.write(_table_header(table, None))
     chunk_bytes = min(_CHUNK_BYTES, (manifest.origin.job.workers.memory or 2**62) // 4)
-    for rows in Rows(table.name, 0, table.rows).chunks(max(chunk_bytes // weight.row_bytes, 1)):
-        values = read_range(Source(store.location, manifest), table, rows, ["weight"])["weight"]
-        yield (quantize.quantized(values, bits) if bits else values).data
+    chunk_rows = 8 * max(chunk_bytes // table.parts[0].row_bytes // 8, 1)  # Each chunk fills whole bytes of the bitmap.
+    for rows in Rows(table.name, 0, table.rows).chunks(chunk_rows):
+        weights = read_range(Source(store.location, manifest), table, rows, ["weight"])["weight"]
+        trained.add(rows.start, weights)
+        if copy is not None:
+            copy.write(weights.data)
+        yield (quantize.quantized(weights, bits) if bits else weights).data
 
 
-def _description(manifest: Manifest) -> dict[str, Any]:
+def _table_header(table: TableSpec, bits: int | None) -> bytes:
+    if bits:
+        entry = Entry.of("uint8", (table.rows, quantize.row_bytes(table.dim, bits)))
+    else:
+        entry = Entry.of(table.parts[0].dtype, (table.rows, table.dim))
+    return tensorfile.header({f"tables.{table.name}.weight": entry})
+
+
+def file_kind(rows: int | None) -> str:
+    """Names the kind of a data file from its number of rows, which only Parquet states."""
+    return "text" if rows is None else "Parquet"
+
+
+def describe(manifest: Manifest) -> dict[str, Any]:
+    """Returns the description of an unquantized export, except for what only writing its files shows."""
     job = manifest.origin.job
     use = job.model.use if manifest.origin.model_source is None else f"./model.py:{job.model.use.split(':')[-1]}"
     # All that says how to read data and what the model is, and nothing about where or how it was trained.
@@ -135,6 +155,8 @@ def _description(manifest: Manifest) -> dict[str, Any]:
     return {
         "version": VERSION,
         "step": manifest.step,
+        "bits": None,
+        "trained_on": sorted({file_kind(file.rows) for file in manifest.origin.data}),
         "job": described | {"model": {"use": use, "args": job.model.args}},
         "statistics": manifest.origin.statistics or {},
         "hash": "row = XXH64(the id's text in UTF-8, seed 0) mod rows",

@@ -12,15 +12,17 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from orchestrator.argument_names import names_arguments
 from orchestrator.data.batches import Batch, as_batch
 from orchestrator.data.columns import Bags
 from orchestrator.data.decode import Skipped, decode
 from orchestrator.data.layout import Layout
 from orchestrator.data.pieces import Piece
-from orchestrator.errors import UserError, suggest
+from orchestrator.errors import UserError, suggest, warn
 from orchestrator.models.build import build_model, model_class
 from orchestrator.models.products import speed_up
 from orchestrator.serving.bundle import Bundle
+from orchestrator.serving.stored_code import MODEL_FILE, code_notice
 from orchestrator.store import read_optional
 from orchestrator.worker.head import Head
 from orchestrator.worker.score import probabilities
@@ -34,16 +36,20 @@ _BATCH = 2048
 class Model:
     """Tables are held in memory, smallest first, up to `memory_bytes`. The rows of the others are read as needed."""
 
-    def __init__(self, folder: str | os.PathLike[str], memory_bytes: int = 2**28) -> None:
+    @names_arguments
+    def __init__(self, folder: str | os.PathLike[str], memory_bytes: int = 2**28, *, announce: bool = True) -> None:
+        """With `announce`, it says on standard error whose code it runs, unless the model is a built-in one."""
         self._bundle = bundle = Bundle(os.fspath(folder))
         self.job, self._weights = bundle.job, {name: bundle.weights(name) for name in bundle.job.tables}
         for weights in sorted(self._weights.values(), key=lambda weights: weights.size_bytes):
             if (memory_bytes := memory_bytes - weights.size_bytes) >= 0:
                 weights.hold()
-        source = read_optional(bundle.store, "model.py")
+        source = read_optional(bundle.store, MODEL_FILE)
+        if announce and (notice := code_notice(bundle.store.location, self.job, source is not None)):
+            warn(notice)
         with _own_random_numbers():
             self._head = Head(
-                self.job, build_model(self.job, model_class(self.job, source.decode() if source else None))
+                self.job, build_model(self.job, model_class(self.job, None if source is None else source.decode()))
             )
         try:
             self._head.load_state_dict(safetensors.torch.load(bundle.store.get("dense.safetensors")))
@@ -55,6 +61,7 @@ class Model:
         #: The part above the tables, as a plain module.
         self.dense: torch.nn.Module = self._head.dense
         self._layout = bundle.layout.without_labels()
+        self._checks_dense_calls = False
 
     @property
     def columns(self) -> list[str]:
@@ -101,10 +108,17 @@ class Model:
         return self._head(torch.from_numpy(batch.dense), looked_up, torch.from_numpy(batch.lengths)).numpy()
 
     def embedding_bag_collection(self) -> "EmbeddingBagCollection":
-        """All tables, in memory and in float32, as a plain TorchRec module whose features are the columns."""
-        from orchestrator.serving.interop import collection_of
+        """Returns all tables, in memory and in float32, as a plain TorchRec module whose features are the columns.
 
-        return collection_of(self.job, self._weights)
+        With `features` and `dense` it gives the scores of `predict`. Where it would not, a UserError says why.
+        """
+        from orchestrator.serving.interop import collection_of, refuse_inexact_calls
+
+        collection = collection_of(self.job, self._weights)
+        if not self._checks_dense_calls:
+            refuse_inexact_calls(self.job, self.dense)
+            self._checks_dense_calls = True
+        return collection
 
     def features(self, rows: Any) -> "tuple[Tensor, KeyedJaggedTensor]":
         """Raw rows as the dense input of `dense`, and the ids for `embedding_bag_collection`."""
@@ -113,7 +127,11 @@ class Model:
         floats, bags = self._decoded(rows)
         if not floats.shape[1]:
             raise UserError("There are no rows to make features of.")
-        return features_of(self.job, next(self.batches(self._layout, floats, bags, floats.shape[1])))
+        batch = next(self.batches(self._layout, floats, bags, floats.shape[1]))
+        columns = list(self.job.columns)
+        learned = self._head.position_weights.items()
+        position_weights = {columns[int(number)]: factors.detach().cpu().numpy() for number, factors in learned}
+        return features_of(self.job, batch, position_weights)
 
     def _decoded(self, rows: Any) -> tuple[np.ndarray, list[Bags]]:
         batch = _as_arrow(rows, self.columns)

@@ -1,8 +1,7 @@
 """Rows by key, on a checkpoint or a running job. `docs/rows.md` is its manual."""
 
+import itertools
 import os
-import sys
-import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -14,15 +13,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from orchestrator.argument_names import names_arguments
 from orchestrator.checkpoint.manifest import Manifest, Origin
 from orchestrator.control.mailbox import Arrays, Request
 from orchestrator.data import vectors
 from orchestrator.data.vectors import Vectors
-from orchestrator.errors import UserError, suggest
+from orchestrator.errors import UserError, suggest, warn
 from orchestrator.serving import created
 from orchestrator.serving.access import Access
 from orchestrator.serving.export import Choice, with_checkpoint
+from orchestrator.signals import unwind_on_signals
 from orchestrator.store import Store, open_store
+from orchestrator.store.output import check_writable, staged_file
 from orchestrator.worker.protocol import Source
 from orchestrator.worker.stored import Addressing, StoredTable, created_store, created_tables
 from planner.specs import Part
@@ -53,17 +55,22 @@ class Handle:
 class RowStore:
     """Calls take effect in the order in which they were made. A change that has returned is in a checkpoint."""
 
+    @names_arguments
     def __init__(
         self, run: str | os.PathLike[str], step: int | None = None, edit: int | None = None, timeout_s: float = 600
     ) -> None:
-        self._run = Access(open_store(os.fspath(run)), partial(print, file=sys.stderr), timeout_s, step, edit)
+        self._run = Access(open_store(os.fspath(run)), warn, timeout_s, step, edit)
+        self.location = self._run.store.location
         self._thread, self._unwaited = ThreadPoolExecutor(1, "rows"), list[Handle]()
         self._closed = False
+        #: Where each table that was used lies, and its shape. Each request checks that this still holds.
+        self._found: dict[str, tuple[Access, Addressing]] = {}
         if not all(number is None or isinstance(number, int) for number in (step, edit)):
             raise UserError(f"step and edit are whole numbers, and not {step!r} and {edit!r}.")
         if (step, edit) != (None, None):
             self._run.manifest()
 
+    @names_arguments
     def tables(self) -> list[TableInfo]:
         found = []
         for access in (self._run, *map(self._created, created_tables(self._run.store))):
@@ -75,6 +82,7 @@ class RowStore:
                 ]
         return found
 
+    @names_arguments
     def create(self, table: str, rows: int, dim: int, ids: str = "hash", seed: int = 0, **settings: Any) -> None:
         """`settings` are `optimizer` and `precision`, as a job file has them for a table."""
         if self._run.driver():
@@ -83,24 +91,27 @@ class RowStore:
             raise UserError(f"{self._run.store.location} has a table {table} already. Choose another name.")
         created.create(self._run.store, table, {"rows": rows, "dim": dim, "ids": ids, **settings}, seed)
 
+    @names_arguments
     def read(self, table: str, keys: Any) -> np.ndarray:
         """float32, with a row for each key. An exact table gives its shared row for an id that it does not know."""
         (access, known), text = self._find(table), vectors.as_text(keys, _key_place)
         most = max(_REQUEST_BYTES // known.spec.row_bytes, 1)
-        parts = [self._read(access, table, text[start : start + most]) for start in range(0, len(text), most)]
+        parts = [self._read(access, known, text[start : start + most]) for start in range(0, len(text), most)]
         return np.concatenate([np.empty((0, known.spec.dim), np.float32), *parts])
 
+    @names_arguments
     def write(self, table: str, keys: Any, rows: Any) -> None:
         """Of keys that share a row, the last counts. The rows' optimizer state stays as it is."""
         (access, known), text = self._find(table), vectors.as_text(keys, _key_place)
         given = Vectors(text, {"weight": vectors.checked(rows, len(text), known.spec, known.spec.parts[0], _key_place)})
         chunks = partial(vectors.in_chunks, given, max(vectors.CHUNK_BYTES // known.spec.row_bytes, 1))
-        self._change(access, Request("write", table), chunks, vectors.last_of_each).result()
+        self._change(access, known, Request("write", table), chunks, vectors.last_of_each).result()
 
     def apply(self, table: str, keys: Any, gradients: Any) -> None:
         """One step of the table's optimizer. The gradients of keys that share a row are added up first."""
         self.wait(self.apply_async(table, keys, gradients))
 
+    @names_arguments
     def apply_async(self, table: str, keys: Any, gradients: Any) -> Handle:
         """Checks and copies its input, and returns."""
         (access, known), text = self._find(table), vectors.as_text(keys, _key_place)
@@ -113,9 +124,12 @@ class RowStore:
         if len(text) > (most := _REQUEST_BYTES // known.spec.row_bytes):
             raise UserError(f"Table {table} takes gradients for up to {most:,} keys in one step. Split them up.")
         given = Vectors(text, {"gradient": values})
-        self._unwaited.append(Handle(self, self._change(access, Request("apply", table), lambda: [given], _summed)))
+        self._unwaited.append(
+            Handle(self, self._change(access, known, Request("apply", table), lambda: [given], _summed))
+        )
         return self._unwaited[-1]
 
+    @names_arguments
     def wait(self, handle: Handle) -> None:
         """Returns once the gradients are applied and saved, or raises what kept them from it."""
         if not isinstance(handle, Handle) or handle.owner is not self:
@@ -123,11 +137,13 @@ class RowStore:
         self._unwaited = [other for other in self._unwaited if other is not handle]
         handle.outcome.result()
 
+    @names_arguments
     def save(self, table: str, file: str | os.PathLike[str]) -> None:
         """Write a table, as of one step and with its optimizer state, to a Parquet file."""
         access, _ = self._find(table)
+        path = Path(file).absolute()
+        check_writable(path, by_renaming=True)
         self._thread.submit(access.submit, Request("save", table), lambda _, origin: (origin, ())).result()
-        path, choice = Path(file).absolute(), Choice(access.step, access.edit)
 
         def write(manifest: Manifest) -> None:
             stored = StoredTable(Source(access.store.location, manifest), table)
@@ -135,17 +151,15 @@ class RowStore:
                 for chunk in stored.vectors(state=True):
                     writer.write_batch(vectors.as_batch(chunk, schema))
 
-        staged = path.parent / f".{path.name}.{uuid.uuid4().hex[:8]}.partial"
         try:
-            with_checkpoint(access.store, choice, access.warn, write)  # a running job may retire one meanwhile
-            staged.replace(path)
+            with unwind_on_signals(), staged_file(path) as staged:
+                with_checkpoint(access.store, Choice(access.step, access.edit), access.warn, write)
         except OSError as error:
             raise UserError(
                 f"{file} cannot be written: {os.strerror(error.errno) if error.errno else error}."
             ) from None
-        finally:
-            staged.unlink(missing_ok=True)
 
+    @names_arguments
     def load(
         self, table: str, file: str | os.PathLike[str], id_column: str | None = None, vector_column: str | None = None
     ) -> None:
@@ -153,7 +167,7 @@ class RowStore:
         access, known = self._find(table)
         path = os.fspath(file) if "://" in os.fspath(file) else os.path.abspath(file)
         chunks = partial(vectors.read_vectors, path, known.spec, known.ids, id_column, vector_column, state=True)
-        self._change(access, Request("write", table), chunks, vectors.last_of_each).result()
+        self._change(access, known, Request("write", table), chunks, vectors.last_of_each).result()
 
     def close(self) -> None:
         """Wait for all gradients, and raise the first error that nobody has seen."""
@@ -168,36 +182,40 @@ class RowStore:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _read(self, access: Access, table: str, text: pa.Array) -> np.ndarray:
+    def _read(self, access: Access, known: Addressing, text: pa.Array) -> np.ndarray:
         places = []
 
         def prepare(store: Store, origin: Origin) -> tuple[Origin, list[Arrays]]:
-            now = Addressing(store.location, origin, table)
+            now = self._current(store, origin, known)
             index, inverse = np.unique(vectors.rows_of(text, now.way, now.spec), return_inverse=True)
             places.append(inverse)
             return origin, [{"rows": index.astype(np.int32)}]
 
-        return self._thread.submit(access.submit, Request("read", table), prepare).result()["weight"][places[-1]]
+        request = Request("read", known.spec.name)
+        return self._thread.submit(access.submit, request, prepare).result()["weight"][places[-1]]
 
     def _change(
         self,
         access: Access,
+        known: Addressing,
         request: Request,
-        given: Callable[[], Iterable[Vectors]],
+        read: Callable[[], Iterable[Vectors]],
         merged: Callable[[np.ndarray, Arrays], tuple[np.ndarray, Arrays]],
     ) -> Future[None]:
+        given = _Chunks(read)
+
         def chunks(table: Addressing) -> Iterator[Arrays]:
-            for chunk in (chunk for chunk in given() if len(chunk.keys)):
+            for chunk in given:
                 index, parts = merged(table.own_rows(chunk.keys), chunk.parts)
                 yield {"rows": index.astype(np.int32), **parts}
 
         def prepare(store: Store, origin: Origin) -> tuple[Origin, Iterator[Arrays]]:
             if access is not self._run:
-                origin = created.with_ids(store, origin, request.table, (chunk.keys for chunk in given()))
-            return origin, chunks(Addressing(store.location, origin, request.table))
+                origin = created.with_ids(store, origin, request.table, (chunk.keys for chunk in given))
+            return origin, chunks(self._current(store, origin, known))
 
         def run() -> None:
-            if any(len(chunk.keys) for chunk in given()):
+            if not given.is_empty():
                 access.submit(request, prepare)
 
         return self._thread.submit(run)
@@ -207,6 +225,11 @@ class RowStore:
             raise UserError("This RowStore has been closed. Open a new one.")
         if not isinstance(table, str):
             raise UserError(f"A table's name is text, and not {table!r:.60}.")
+        if table not in self._found:
+            self._found[table] = self._look_up(table)
+        return self._found[table]
+
+    def _look_up(self, table: str) -> tuple[Access, Addressing]:
         access = self._created(table) if table in created_tables(self._run.store) else self._run
         if access is not self._run and (self._run.step, self._run.edit) != (None, None):
             raise UserError(f"Table {table} was created by key, and is in none of the run's steps. Leave out step.")
@@ -216,8 +239,46 @@ class RowStore:
             raise UserError(f"{self._run.store.location} has no table {table}. {hint}")
         return access, Addressing(access.store.location, origin, table)
 
+    def _current(self, store: Store, origin: Origin, known: Addressing) -> Addressing:
+        """Returns the table as a request meets it. Its input was checked against `known`, so the two must agree."""
+        table = known.spec.name
+        now = Addressing(store.location, origin, table)
+        if _shape(now) != _shape(known):
+            self._found.pop(table, None)
+            raise UserError(
+                f"Table {table} in {store.location} has been replaced by one with other settings since this RowStore "
+                "last used it. Nothing was changed. Call again to use the new one."
+            )
+        return now
+
     def _created(self, table: str) -> Access:
         return Access(created_store(self._run.store, table), self._run.warn, self._run.timeout_s)
+
+
+class _Chunks:
+    """The chunks of a change that are not empty. They can be read again when a request has to be repeated."""
+
+    def __init__(self, read: Callable[[], Iterable[Vectors]]) -> None:
+        self._read = read
+        self._started: Iterator[Vectors] | None = None
+
+    def is_empty(self) -> bool:
+        """This reads the first chunk, which checks the input. The next pass carries on from there."""
+        chunks = iter(self)
+        first = next(chunks, None)
+        if first is not None:
+            self._started = itertools.chain([first], chunks)
+        return first is None
+
+    def __iter__(self) -> Iterator[Vectors]:
+        chunks = self._started or self._read()
+        self._started = None
+        yield from (chunk for chunk in chunks if len(chunk.keys))
+
+
+def _shape(table: Addressing) -> tuple[object, ...]:
+    """Returns all the settings that a request's input is checked against."""
+    return table.ids, table.spec.rows, table.spec.parts, table.spec.rule, table.optimizer.max_gradient
 
 
 def _key_place(number: int) -> str:

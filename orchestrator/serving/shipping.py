@@ -1,16 +1,19 @@
 """`shardwise export` in each of its forms, with what quantizing saves and costs."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from orchestrator.checkpoint.manifest import Manifest
+from orchestrator.checkpoint.manifest import Manifest, Origin
 from orchestrator.embeddings.builds import check_builds
 from orchestrator.errors import UserError
 from orchestrator.job.workload import table_specs
 from orchestrator.serving import quantize
-from orchestrator.serving.export import NEWEST, Choice, export
-from orchestrator.store import Store
+from orchestrator.serving.export import NEWEST, Choice, export, with_checkpoint, write_export
+from orchestrator.serving.export_folder import staged_export
+from orchestrator.serving.stored_code import check_visible_source
+from orchestrator.store import FolderStore, Store
 
 
 def ship(
@@ -28,23 +31,14 @@ def ship(
         raise UserError("--eval measures what --quantize costs. Give both, or use `shardwise eval`.")
     if precision and form == "dcp":
         raise UserError("--quantize goes only with safetensors. Leave out --format.")
-    if bits := quantize.BITS.get(precision or ""):
-        check_builds("cpu")
-    manifest = export(store, folder, choice, warn, bits, _as_dcp if form == "dcp" else lambda _: None)
-    found: dict[str, Any] = {"step": manifest.step, "bytes": sum(path.stat().st_size for path in folder.iterdir())}
+    if precision:
+        manifest, cost = _export_quantized(store, folder, choice, quantize.BITS[precision], data, warn)
+    else:
+        manifest = export(store, folder, choice, warn, finish=_as_dcp if form == "dcp" else lambda _: None)
+        cost = {}
     if choice == NEWEST and manifest.standing and manifest.standing.best_step != manifest.step:
         warn(f"This is the newest checkpoint. Step {manifest.standing.best_step:,} was evaluated better: use --best.")
-    if bits:
-        tables = table_specs(manifest.origin.job)
-        saved = (t.rows * (t.dim * (2 if t.half else 4) - quantize.row_bytes(t.dim, bits)) for t in tables)
-        found["unquantized_bytes"] = found["bytes"] + sum(saved)
-        try:
-            found |= _compared(store, manifest, folder, data, warn)
-        except UserError as error:
-            if data:
-                raise UserError(f"{error}\n  The export itself is complete.") from None
-            warn(f"Warning: what quantizing costs was not measured: {error} Give data to --eval.")
-    return found
+    return {"step": manifest.step, "bytes": _size_bytes(folder)} | cost
 
 
 def _as_dcp(folder: Path) -> None:
@@ -53,16 +47,65 @@ def _as_dcp(folder: Path) -> None:
     to_distributed_checkpoint(folder)
 
 
-def _compared(
-    store: Store, manifest: Manifest, folder: Path, data: str | None, warn: Callable[[str], None]
-) -> dict[str, Any]:
-    from orchestrator.serving.scoring import Scoring, as_export
+def _size_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.iterdir())
 
-    own, first_row = manifest.origin.job.data, 0
-    if not (data or own.eval) and own.eval_fraction:
-        data, first_row = own.train, manifest.origin.train_rows or 0
-    if not (data := data or own.eval):
+
+def _export_quantized(
+    store: Store, folder: Path, choice: Choice, bits: int, data: str | None, warn: Callable[[str], None]
+) -> tuple[Manifest, dict[str, Any]]:
+    """Returns the checkpoint, and what quantizing saved and cost. One pass writes an unquantized copy to compare."""
+    from orchestrator.serving.temporary_export import scratch_store
+
+    check_builds("cpu")
+    with ExitStack() as stack:
+        unquantized: FolderStore | None = None
+
+        def write(manifest: Manifest) -> None:
+            nonlocal unquantized
+            if _evaluation_data(manifest.origin, data):
+                check_visible_source(store, manifest.origin)
+                unquantized = unquantized or stack.enter_context(scratch_store())
+            write_export(store, manifest, FolderStore(staged), bits, unquantized)
+
+        with staged_export(folder) as staged:
+            manifest = with_checkpoint(store, choice, warn, write)
+
+        cost: dict[str, Any] = {"unquantized_bytes": _size_bytes(folder) + _saved_bytes(manifest.origin, bits)}
+        try:
+            cost |= _compare(folder, unquantized, _evaluation_data(manifest.origin, data), warn)
+        except UserError as error:
+            if data:
+                raise UserError(f"{error}\n  The export itself is complete.") from None
+            warn(f"Warning: what quantizing costs was not measured: {error} Give data to --eval.")
+    return manifest, cost
+
+
+def _saved_bytes(origin: Origin, bits: int) -> int:
+    tables = table_specs(origin.job)
+    return sum(table.rows * (table.parts[0].row_bytes - quantize.row_bytes(table.dim, bits)) for table in tables)
+
+
+def _evaluation_data(origin: Origin, given: str | None) -> tuple[str, int] | None:
+    """Returns the files to measure on and the first row to use, if there are any."""
+    settings = origin.job.data
+    if files := given or settings.eval:
+        return files, 0
+    if settings.train and settings.eval_fraction:
+        return settings.train, origin.train_rows or 0
+    return None
+
+
+def _compare(
+    folder: Path, unquantized: FolderStore | None, data: tuple[str, int] | None, warn: Callable[[str], None]
+) -> dict[str, Any]:
+    from orchestrator.serving.scoring import Scoring
+
+    if data is None or unquantized is None:
         raise UserError("the run has no evaluation data.")
-    found = {"metrics": Scoring(str(folder), warn).evaluate(data, first_row=first_row)}
-    with as_export(store.location, Choice(*manifest.point), False, warn) as plain:
-        return found | {"unquantized_metrics": Scoring(plain, lambda _: None).evaluate(data, first_row=first_row)}
+    files, first_row = data
+    return {
+        "metrics": Scoring(str(folder), warn).evaluate(files, first_row=first_row),
+        # It has the same code and the same data, so it would only repeat the warnings.
+        "unquantized_metrics": Scoring(unquantized.location, lambda _: None).evaluate(files, first_row=first_row),
+    }

@@ -8,7 +8,7 @@ import numpy as np
 from orchestrator.checkpoint.manifest import Origin
 from orchestrator.control.mailbox import Arrays, Request
 from orchestrator.errors import UserError
-from orchestrator.job.workload import table_specs
+from orchestrator.worker.stored import table_spec
 
 
 class Editable(Protocol):
@@ -34,7 +34,7 @@ def carry_out(request: Request, chunks: Iterable[Arrays], model: Editable, origi
 def _applied(origin: Origin, name: str, index: np.ndarray, parts: Arrays, gradient: np.ndarray, step: int) -> Arrays:
     from orchestrator.embeddings.kernel_calls import stepped  # most drivers never need the kernel
 
-    table = next(table for table in table_specs(origin.job) if table.name == name)
+    table = table_spec(origin.job, name)
     found = stepped(origin.job, table, index, parts, gradient, step, origin.earlier_steps)
     if not all(np.isfinite(values).all() for values in found.values()):
         raise UserError(

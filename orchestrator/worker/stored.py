@@ -1,8 +1,7 @@
 """One table of a checkpoint, read by raw id. It needs neither torch nor Ray."""
 
-import sys
 from collections.abc import Callable, Iterator
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 
 import numpy as np
 import pyarrow as pa
@@ -12,15 +11,21 @@ from orchestrator.checkpoint.manifest import File, Origin
 from orchestrator.checkpoint.reader import read_file
 from orchestrator.data.vectors import Vectors, rows_of
 from orchestrator.data.vocabulary import SHARED_ROW, Vocabulary
-from orchestrator.errors import UserError, suggest
+from orchestrator.errors import UserError, suggest, warn
+from orchestrator.job.schema import Job
 from orchestrator.job.workload import table_specs
 from orchestrator.store import Store, open_store
 from orchestrator.worker.fill import read_range
 from orchestrator.worker.protocol import Source
 from planner.plan import Rows
+from planner.specs import TableSpec
 
 CREATED_FOLDER = "tables"
 _CHUNK_BYTES = 2**26
+
+
+def table_spec(job: Job, name: str) -> TableSpec:
+    return next(table for table in table_specs(job) if table.name == name)
 
 
 def vocabularies_of(location: str, origin: Origin) -> dict[str, Vocabulary]:
@@ -43,7 +48,7 @@ class Addressing:
     def __init__(self, location: str, origin: Origin, name: str) -> None:
         if name not in origin.job.tables:
             raise UserError(f"{location} has no table {name}. {suggest(str(name), origin.job.tables, 'tables')}")
-        self.spec = next(table for table in table_specs(origin.job) if table.name == name)
+        self.spec = table_spec(origin.job, name)
         self.optimizer = origin.job.sparse_of(name)
         self.ids, self._location, self._file = origin.job.tables[name].ids, location, origin.ids.get(name)
 
@@ -81,7 +86,7 @@ class StoredTable(Addressing):
     def find(location: str, name: str, step: int | None) -> "StoredTable":
         store = open_store(location)
         store = created_store(store, name) if name in created_tables(store) else store
-        return StoredTable(Source(store.location, History(store, partial(print, file=sys.stderr)).at(step)), name)
+        return StoredTable(Source(store.location, History(store, warn).at(step)), name)
 
     def vectors(self, state: bool) -> Iterator[Vectors]:
         """Every row in use, by its id where that is known. That leaves out the shared row of exact ids."""
