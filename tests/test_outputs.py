@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 
 import shardwise
 from orchestrator import cli
+from orchestrator.data import vectors
 from orchestrator.driver import cluster
 from orchestrator.serving import export, scoring
 from orchestrator.store import FolderStore, open_store
@@ -41,7 +42,7 @@ PHASES = [
     ("predict", SCORING),
     ("predict", WRITING_THE_OUTPUT),
     ("predict on a cluster", SCORING),
-    ("rows save", WRITING_THE_OUTPUT),
+    ("rows save", (vectors, "as_batch")),
 ]
 
 
