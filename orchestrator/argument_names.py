@@ -17,7 +17,7 @@ from orchestrator.errors import ModelError, ShardwiseError
 
 #: Each row has a pattern for the words before a flag, the flag, and what stands in its place in Python.
 _IN_PYTHON = [
-    (r"\b(?:new|another|the|Give|as) |^", "--run-dir", "run_dir"),
+    (r"\b(?:new|another|the|Give|as|folder to) |^", "--run-dir", "run_dir"),
     (r"\b(?:with|take|and|or) |^", "--set", "overrides"),
     (r"\bwith |^", "--workers", "workers"),
     (r"\ba cluster \(", "--address", "address"),

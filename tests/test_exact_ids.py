@@ -190,3 +190,15 @@ def test_a_warm_start_reads_keys_by_the_rules_of_the_run_that_it_starts(tmp_path
     new.update(tables={"user": EXACT | {"init": {"run": str(old.run_dir)}}, "flag": {"init": "flags.parquet"}}).train(1)
     np.testing.assert_array_equal(RowStore(new.run_dir).read("user", [10, "clerk", 1]), values[:3])
     np.testing.assert_array_equal(RowStore(new.run_dir).read("flag", [1, 0]), flags)
+
+
+def test_a_new_export_in_the_same_folder_brings_its_own_ids_and_leaves_a_loaded_model_alone(tmp_path):
+    rows, scores, models = clicks(20), [], []
+    for name, user in (("first", {"min_count": 1}), ("second", {"min_count": 12})):
+        case = Case(tmp_path / name, tables={"user": {"ids": "exact", "rows": None} | user})
+        case.train(1, train__max_steps=5)
+        for folder in (name, "both"):
+            shardwise.export(case.run_dir, tmp_path / folder / "model")
+        models.append(shardwise.load(tmp_path / "both" / "model"))
+        scores.append(shardwise.load(tmp_path / name / "model").predict(rows))
+    np.testing.assert_array_equal([model.predict(rows) for model in models], scores)

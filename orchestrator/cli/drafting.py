@@ -17,11 +17,12 @@ from orchestrator.data.arrays import BadValueError
 from orchestrator.data.decode import Skipped, decode
 from orchestrator.data.dialect import CRITEO
 from orchestrator.data.draft_sample import SampledColumn, joined, sampled_pieces
+from orchestrator.data.files import absolute_path
 from orchestrator.data.guess import DataSet, Guess, guess
 from orchestrator.data.holdout import holdout_warnings
 from orchestrator.data.layout import MAX_TABLE_ROWS
 from orchestrator.data.rules import ValueRules
-from orchestrator.data.sources import estimated_rows, open_sources, survey
+from orchestrator.data.sources import estimated_rows, open_sources, survey, unnamed_fields
 from orchestrator.errors import UserError
 from orchestrator.job import strict_yaml
 from orchestrator.job.data import Label, Text
@@ -36,7 +37,7 @@ _YES = ("1", "true", "yes", "y", "t", "click", "clicked", "positive")
 
 def draft(data: str, job_file: Path, label: dict[str, Any], text: Text, skip_bad_rows: int = 0) -> tuple[str, str]:
     """The job file's text, and a line on what was guessed. `label` has `name`, and what the flags say of it."""
-    pattern = data if "://" in data else os.path.abspath(data)
+    pattern = absolute_path(data)
     files = survey(pattern, "DATA", [label["name"]], text, None)
     pieces = sampled_pieces(files, None)
     skipped = Skipped(skip_bad_rows)
@@ -58,6 +59,8 @@ def draft(data: str, job_file: Path, label: dict[str, Any], text: Text, skip_bad
         guesses |= {name: Guess("dense") for name in CRITEO[1:14]}
     roles = {role: {name: one for name, one in guesses.items() if one.role == role} for role in ("dense", "id", "skip")}
     notes = doubtful_guesses(guesses, features)
+    for position in unnamed_fields(files):
+        notes.append(f"Warning: field {position} has no name in the header, and is left out. To use it, give --names")
     if not roles["id"]:
         raise UserError(_no_ids_message(data, roles, notes))
     notes += [f"Warning: {one}" for one in holdout_warnings(features, guesses, labels.name, data_set.clicks)]

@@ -53,6 +53,8 @@ class Receipt:
     first_skipped: str
     #: Of the checksums of all its records.
     checksum: str
+    #: The first warning about each column.
+    warnings: dict[str, str]
 
 
 def write_stripe(store: Store, folder: str, number: int, spans: Sequence[Span], layout: Layout) -> Receipt:
@@ -80,7 +82,7 @@ def write_stripe(store: Store, folder: str, number: int, spans: Sequence[Span], 
     for first in filled:
         key = f"{folder}/{number}-{len(segments)}.records"
         store.put(key, chunks(key, first))
-    receipt = Receipt(number, segments, skipped.count, skipped.first, digest.hexdigest())
+    receipt = Receipt(number, segments, skipped.count, skipped.first, digest.hexdigest(), skipped.warnings)
     store.put(f"{folder}/{number}.json", [json.dumps(asdict(receipt)).encode()])
     return receipt
 
@@ -126,7 +128,10 @@ def dataset_of(sources: Sources, receipts: Mapping[int, Receipt]) -> Dataset:
             segments.append((key, range(at, at := at + rows)))
     fingerprint = xxhash.xxh3_64_hexdigest("".join(file.fingerprint for file in sources.files).encode())
     checksum = xxhash.xxh3_64_hexdigest("".join(receipts[number].checksum for number in sorted(receipts)).encode())
-    return Dataset(sources.layout, tuple(segments), skipped.count, skipped.first, fingerprint, checksum)
+    warnings = {column: line for number in sorted(receipts) for column, line in receipts[number].warnings.items()}
+    return Dataset(
+        sources.layout, tuple(segments), skipped.count, skipped.first, fingerprint, checksum, tuple(warnings.values())
+    )
 
 
 class CacheReader:

@@ -22,6 +22,8 @@ class Dataset:
     fingerprint: str = ""
     #: Of its records.
     checksum: str = ""
+    #: What decoding had to say about its columns.
+    warnings: tuple[str, ...] = ()
 
     @property
     def rows(self) -> int:

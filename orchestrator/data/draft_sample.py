@@ -63,7 +63,9 @@ def _kind_of_file(piece: Piece) -> object:
 def joined(pieces: Sequence[Piece], rules: ValueRules) -> Sample:
     pieces = [piece for piece in pieces if len(piece.batch)]
     sample = Sample({}, {})
-    for name in dict.fromkeys(name for piece in pieces for name in piece.batch.schema.names):
+    names = list(dict.fromkeys(name for piece in pieces for name in piece.batch.schema.names))
+    pieces = [_with_absent_keys(piece, names) for piece in pieces]
+    for name in names:
         if not all(name in piece.batch.schema.names for piece in pieces):
             sample.unusable[name] = "not in every file"
             continue
@@ -79,6 +81,15 @@ def joined(pieces: Sequence[Piece], rules: ValueRules) -> Sample:
             types = dict.fromkeys(str(piece.batch[name].type) for piece in pieces)
             sample.unusable[name] = f"of types that do not go together ({', '.join(types)})"
     return sample
+
+
+def _with_absent_keys(piece: Piece, names: Sequence[str]) -> Piece:
+    """A key that some lines of JSON lack is null there."""
+    if not (piece.dialect and piece.dialect.json_keys):
+        return piece
+    present = set(piece.batch.schema.names)
+    columns = {name: piece.batch[name] if name in present else pa.nulls(len(piece.batch)) for name in names}
+    return replace(piece, batch=pa.record_batch(columns))
 
 
 def _joined_column(name: str, pieces: Sequence[Piece], rules: ValueRules) -> SampledColumn:

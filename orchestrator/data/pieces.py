@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.data import json_lines
-from orchestrator.data.arrow_types import as_type, common_type
+from orchestrator.data.arrow_types import as_type
 from orchestrator.data.dialect import MAX_COLUMNS, Dialect, too_many_columns
 from orchestrator.data.files import is_storage_failure, open_file, storage_failure, unreadable
 from orchestrator.data.parquet import read_parquet_batches
@@ -75,10 +75,7 @@ def read_pieces(
 
 
 def sample_pieces(files: Sequence[DataFile], names: Sequence[str] | None, rows: int) -> list[Piece]:
-    """Return about so many rows from all over the data: at each place, evenly spaced ones of those that it reads.
-
-    Without `names` the pieces are for guessing roles, and each column has one type in all of them.
-    """
+    """Return about so many rows from all over the data: at each place, evenly spaced ones of those that it reads."""
     spans = spans_of(files, _SAMPLE_BYTES // _SAMPLE_PLACES)
     chosen = np.unique(np.linspace(0, len(spans) - 1, _SAMPLE_PLACES).round().astype(int))
     sample = []
@@ -92,7 +89,7 @@ def sample_pieces(files: Sequence[DataFile], names: Sequence[str] | None, rows: 
         # Each place gives at least one row, so very large rows must end the sample early.
         if sum(map(_decoded_bytes, sample)) > 4 * _SAMPLE_BYTES:
             break
-    return _with_common_types(sample) if names is None else sample
+    return sample
 
 
 def _first_pieces(span: Span, names: Sequence[str] | None, most_bytes: int) -> list[Piece]:
@@ -113,36 +110,6 @@ def _first_pieces(span: Span, names: Sequence[str] | None, most_bytes: int) -> l
 def _decoded_bytes(piece: Piece) -> int:
     cells = (len(piece.batch) + piece.ragged) * piece.batch.num_columns
     return max(piece.batch.nbytes, cells * _CELL_BYTES)
-
-
-def _with_common_types(pieces: list[Piece]) -> list[Piece]:
-    """Give each column one type in all pieces. A key that some lines of JSON lack is null there."""
-    names = list(dict.fromkeys(name for piece in pieces for name in piece.batch.schema.names))
-    columns = [dict(zip(piece.batch.schema.names, piece.batch.columns, strict=True)) for piece in pieces]
-    for name in names:
-        for piece, own in zip(pieces, columns, strict=True):
-            if piece.dialect and piece.dialect.json_keys and name not in own:
-                own[name] = pa.nulls(len(piece.batch))
-        holders = [own for own in columns if name in own]
-        parts = [own[name] for own in holders]
-        for own, part in zip(holders, _in_one_type(parts, prefer_text=pieces[0].dialect is not None), strict=True):
-            own[name] = part
-    return [replace(piece, batch=pa.record_batch(own)) for piece, own in zip(pieces, columns, strict=True)]
-
-
-def _in_one_type(parts: list[pa.Array], prefer_text: bool) -> list[pa.Array]:
-    """Where text meets other types, the data set's first file decides, as its dialect is used to read the sample."""
-    kinds = [part.type for part in parts if part.null_count < len(part)] or [parts[0].type]
-    typed = common_type(kind for kind in kinds if kind not in (pa.string(), pa.large_string()))
-    targets = [common_type(kinds)]
-    if typed != pa.null() and not prefer_text:
-        targets.insert(0, typed)
-    for target in targets:
-        try:
-            return [as_type(part, target) for part in parts]
-        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-            continue
-    return [as_type(part, pa.large_string()) for part in parts]
 
 
 def _parquet_pieces(spans: Sequence[Span], names: Sequence[str] | None, piece_bytes: int | None) -> Iterator[Piece]:

@@ -4,7 +4,7 @@ import json
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +15,7 @@ from orchestrator.data import arrays, columns, ids, python_values
 from orchestrator.data.arrays import BadValueError
 from orchestrator.data.files import find_files, open_file, unreadable
 from orchestrator.data.rules import ValueRules
+from orchestrator.data.parquet import read_parquet_batches
 from orchestrator.errors import MissingDataError, UserError, suggest
 from planner.specs import Part, TableSpec
 
@@ -129,13 +130,14 @@ def read_vectors(
                         f"{path} holds hashed rows, which do not say their ids. They suit only a table with ids: hash "
                         f"and rows: {saved['rows']}."
                     )
-                yield from _chunks(file, path, table, rules, id_column, vector_column, state)
+                yield from _chunks(stream, file.schema_arrow, path, table, rules, id_column, vector_column, state)
         except (pa.ArrowException, OSError, ValueError) as error:
             raise unreadable(path, error) from None
 
 
 def _chunks(
-    file: pq.ParquetFile,
+    stream: IO[bytes],
+    schema: pa.Schema,
     path: str,
     table: TableSpec,
     rules: ValueRules,
@@ -143,12 +145,12 @@ def _chunks(
     vector: str | None,
     state: bool,
 ) -> Iterator[Vectors]:
-    names, first = file.schema_arrow.names, 0
-    lists = [field.name for field in file.schema_arrow if isinstance(field.type, arrays.LISTS)]
+    names, first = schema.names, 0
+    lists = [field.name for field in schema if isinstance(field.type, arrays.LISTS)]
     vector = _column(path, vector, [VECTOR], lists, "vector")
     key_name = _column(path, key, ["id", "row"], [name for name in names if name not in lists], "id")
     parts = {vector: table.parts[0]} | {part.name: part for part in table.parts[1:] if state and part.name in lists}
-    for batch in file.iter_batches(max(CHUNK_BYTES // table.row_bytes, 1), columns=[key_name, *parts]):
+    for batch in read_parquet_batches(stream, path, [key_name, *parts], max_rows=max(CHUNK_BYTES // table.row_bytes, 1)):
 
         def place(row: int, first: int = first) -> str:
             return f"{path}, row {first + row + 1}"

@@ -24,12 +24,13 @@ from orchestrator.store import Store, open_store
 VERSION = 2
 #: The row of all ids that have none of their own.
 SHARED_ROW = 0
+_CHECKPOINT_FOLDER = "checkpoints/ids/"
 ORDER = [("hash", "ascending"), ("id", "ascending")]
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """Called with ids as text, it gives their rows. Its key names its content."""
+    """Called with ids as text, it gives their rows."""
 
     location: str = field(repr=False)
     key: str
@@ -37,7 +38,9 @@ class Vocabulary:
     @functools.cached_property
     def entries(self) -> pa.RecordBatch:
         """The columns `hash`, `id` and `row`, with the ids as bytes whatever the file's version."""
-        return _opened(self.location, self.key)
+        # An export's file may be replaced under its name. A checkpoint's is named after its content.
+        read = _read_once if self.key.startswith(_CHECKPOINT_FOLDER) else _read
+        return read(self.location, self.key)
 
     def __reduce__(self) -> tuple[type, tuple[str, str]]:
         return Vocabulary, (self.location, self.key)
@@ -63,8 +66,7 @@ def mapped(path: Path) -> pa.ipc.RecordBatchFileReader:
     return pa.ipc.open_file(pa.memory_map(str(path)))
 
 
-@functools.lru_cache(64)
-def _opened(location: str, key: str) -> pa.RecordBatch:
+def _read(location: str, key: str) -> pa.RecordBatch:
     store = open_store(location)
     file = mapped(store.local_path(key))
     if int(file.schema.metadata[b"version"]) > VERSION:
@@ -74,6 +76,9 @@ def _opened(location: str, key: str) -> pa.RecordBatch:
     if "id_bytes" in stored.schema.names:
         ids = pc.coalesce(ids, stored["id_bytes"])
     return pa.record_batch({"hash": stored["hash"], "id": ids, "row": stored["row"]})
+
+
+_read_once = functools.lru_cache(64)(_read)
 
 
 def _as_stored(entries: pa.Table) -> pa.Table:
@@ -107,5 +112,5 @@ def write_extended(store: Store, old: Vocabulary | None, new: pa.Array) -> tuple
     stored = _as_stored(entries)
     content = as_file(stored.schema, [stored])
     checksum = xxhash.xxh3_64_hexdigest(content)
-    store.put(key := f"checkpoints/ids/{checksum}.arrow", [content])
+    store.put(key := f"{_CHECKPOINT_FOLDER}{checksum}.arrow", [content])
     return key, content.nbytes, checksum

@@ -92,6 +92,8 @@ def _read(sources: Sources, crew: Crew) -> Dataset:
     if dataset.skipped_rows:
         crew.say(f"Warning: left out {counted(dataset.skipped_rows, 'bad row')}. The first: {dataset.first_skipped}.")
         append_event(crew.store, "skipped", data=sources.key, rows=dataset.skipped_rows, first=dataset.first_skipped)
+    for warning in dataset.warnings:
+        crew.say(warning)
     return dataset
 
 

@@ -1,6 +1,7 @@
 """A table's `init`: its source becomes a layer above the seed, which the workers fill from as from any checkpoint."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 
 import numpy as np
 import pyarrow as pa
@@ -13,12 +14,11 @@ from orchestrator.data.sources import CACHE_FOLDER
 from orchestrator.data.vectors import Vectors
 from orchestrator.data.vocabulary import SHARED_ROW
 from orchestrator.driver.preparing import Crew
-from orchestrator.errors import UserError
+from orchestrator.errors import UserError, warn
 from orchestrator.job.schema import Job
-from orchestrator.job.workload import table_specs
 from orchestrator.store import Store, open_store
 from orchestrator.worker.protocol import Source
-from orchestrator.worker.stored import Addressing, StoredTable
+from orchestrator.worker.stored import Addressing, StoredTable, table_spec
 
 FOLDER = f"{CACHE_FOLDER}/warm-start"
 
@@ -30,11 +30,12 @@ def clear(crew: Crew) -> None:
 def check_sources(job: Job) -> None:
     """Before anything starts. Only the first rows are read."""
     for name in (name for name, table in job.tables.items() if table.init):
-        next(initial_vectors(job, name), None)
+        with closing(initial_vectors(job, name, warn)) as chunks:
+            next(chunks, None)
 
 
-def initial_vectors(job: Job, name: str) -> Iterator[Vectors]:
-    table, spec = job.tables[name], next(spec for spec in table_specs(job) if spec.name == name)
+def initial_vectors(job: Job, name: str, warn: Callable[[str], None] = lambda _: None) -> Generator[Vectors, None, None]:
+    table, spec = job.tables[name], table_spec(job, name)
     assert table.init is not None
     rules = key_rules(job, name)
     try:
@@ -43,15 +44,23 @@ def initial_vectors(job: Job, name: str) -> Iterator[Vectors]:
                 table.init.file, spec, table.ids, rules, table.init.id_column, table.init.vector_column
             )
             return
-        theirs = StoredTable.find(str(table.init.run), table.init.table or name, table.init.step)
-        if theirs.spec.dim != spec.dim:
-            raise UserError(f"{theirs.spec.name} there has dim {theirs.spec.dim}, and this one {spec.dim}.")
-        if theirs.ids == "hash" and (table.ids, spec.rows) != ("hash", theirs.spec.rows):
-            raise UserError(f"hashed rows do not say their ids. Use ids: hash and rows: {theirs.spec.rows}, as there.")
-        if theirs.ids == table.ids == "exact":
-            yield theirs.shared_row()
-        for chunk in theirs.vectors(state=False):
-            yield chunk if theirs.ids == "hash" else vectors.with_rules(chunk, rules)
+        with StoredTable.opened(str(table.init.run), table.init.table or name, table.init.step) as theirs:
+            if theirs.spec.dim != spec.dim:
+                raise UserError(f"{theirs.spec.name} there has dim {theirs.spec.dim}, and this one {spec.dim}.")
+            if theirs.ids == "hash" and (table.ids, spec.rows) != ("hash", theirs.spec.rows):
+                raise UserError(
+                    f"hashed rows do not say their ids. Use ids: hash and rows: {theirs.spec.rows}, as there."
+                )
+            if theirs.behavior_version != job.behavior_version:
+                warn(
+                    f"Warning: tables.{name}.init is from behavior version {theirs.behavior_version}. An id that this "
+                    "run reads differently, such as True or one with spaces around it, may not get its old vector. "
+                    f"To keep the old rules, set behavior_version: {theirs.behavior_version}."
+                )
+            if theirs.ids == table.ids == "exact":
+                yield theirs.shared_row()
+            for chunk in theirs.vectors(state=False):
+                yield chunk if theirs.ids == "hash" else vectors.with_rules(chunk, rules)
     except UserError as error:
         raise UserError(f"tables.{name}.init: {error}") from None
 

@@ -66,7 +66,7 @@ class Text(Section):
     header: bool | None = None
     #: The columns, for a file without a header or in its place.
     names: Names = ()
-    #: Further cells that count as empty.
+    #: Further values that count as missing, in files of every format and in Python values.
     missing: Names = ()
     #: If false, a quote is a character like any other.
     quotes: bool = True

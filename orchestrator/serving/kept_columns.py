@@ -46,7 +46,7 @@ def read_with_kept(
 def _kept(piece: Piece, keep: Sequence[str]) -> dict[str, pa.Array]:
     columns = {}
     for name in keep:
-        column = piece.batch[name]
+        column = piece.passed_through(name)
         columns[name] = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
     return columns
 

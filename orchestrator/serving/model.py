@@ -2,6 +2,7 @@
 
 import os
 import random
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ from orchestrator.data.columns import Bags
 from orchestrator.data.decode import Skipped, decode
 from orchestrator.data.layout import Layout
 from orchestrator.data.pieces import Piece
+from orchestrator.data.vocabulary import Vocabulary
 from orchestrator.errors import UserError, warn
 from orchestrator.models.build import build_model, model_class
 from orchestrator.models.products import speed_up
@@ -61,6 +63,9 @@ class Model:
         #: The part above the tables, as a plain module.
         self.dense: torch.nn.Module = self._head.dense
         self._layout = bundle.layout.without_labels()
+        for column in self._layout.id_columns:
+            if isinstance(column.vocabulary, Vocabulary):  # open it now, before a new export can take its place
+                _ = column.vocabulary.entries
         self._checks_dense_calls = False
 
     @property
@@ -135,9 +140,11 @@ class Model:
 
     def _decoded(self, rows: Any) -> tuple[np.ndarray, list[Bags]]:
         batch = python_values.as_batch(rows, self.columns, self._layout.numeric_columns, self._layout.rules)
-        return decode(
-            Piece(batch, np.arange(len(batch)), lambda row: f"Row {row + 1}"), self._layout, Skipped(0, way_out="")
-        )
+        skipped = Skipped(0, way_out="")
+        decoded = decode(Piece(batch, np.arange(len(batch)), lambda row: f"Row {row + 1}"), self._layout, skipped)
+        for line in skipped.warnings.values():
+            warnings.warn(line.removeprefix("Warning: "), stacklevel=3)
+        return decoded
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from orchestrator.argument_names import names_arguments
 from orchestrator.checkpoint.manifest import Manifest, Origin
 from orchestrator.control.mailbox import Arrays, Request
 from orchestrator.data import vectors
+from orchestrator.data.files import absolute_path
 from orchestrator.data.vectors import Vectors
 from orchestrator.errors import UserError, suggest, warn
 from orchestrator.serving import created
@@ -168,7 +169,7 @@ class RowStore:
     ) -> None:
         """Write the rows of a Parquet file, all or none. Other rows stay as they are."""
         access, known = self._find(table)
-        path = os.fspath(file) if "://" in os.fspath(file) else os.path.abspath(file)
+        path = absolute_path(file)
         chunks = partial(
             vectors.read_vectors, path, known.spec, known.ids, known.rules, id_column, vector_column, state=True
         )
@@ -283,7 +284,7 @@ class _Chunks:
 
 def _shape(table: Addressing) -> tuple[object, ...]:
     """Returns all the settings that a request's input is checked against."""
-    return table.ids, table.spec.rows, table.spec.parts, table.spec.rule, table.optimizer.max_gradient
+    return table.ids, table.rules, table.spec.rows, table.spec.parts, table.spec.rule, table.optimizer.max_gradient
 
 
 def _key_place(number: int) -> str:

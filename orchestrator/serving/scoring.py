@@ -140,10 +140,13 @@ class Scoring:
         try:
             for number, result, stripe_skipped, stripe_ids in share_out(_score_stripe, tasks, lambda: None):
                 skipped.add(stripe_skipped.count, stripe_skipped.first.strip)
+                skipped.warnings |= stripe_skipped.warnings
                 ids.merge(stripe_ids)
                 yield number, result
         finally:
             _load.cache_clear()
+        for warning in skipped.warnings.values():
+            self.warn(warning)
         if skipped.count:
             self.warn(f"Warning: {skipped.count:,} bad rows were not scored. One of them: {skipped.first}.")
 

@@ -83,7 +83,8 @@ def _export_quantized(
 
 def _saved_bytes(origin: Origin, bits: int) -> int:
     tables = table_specs(origin.job)
-    return sum(table.rows * (table.parts[0].row_bytes - quantize.row_bytes(table.dim, bits)) for table in tables)
+    unquantized_bytes = sum(table.rows * table.dim * (2 if table.half else 4) for table in tables)
+    return unquantized_bytes - sum(table.rows * quantize.row_bytes(table.dim, bits) for table in tables)
 
 
 def _evaluation_data(origin: Origin, given: str | None) -> tuple[str, int] | None:

@@ -1,12 +1,15 @@
 """One table of a checkpoint, read by raw id. It needs neither torch nor Ray."""
 
+import re
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property, lru_cache
 
 import numpy as np
 import pyarrow as pa
 
 from orchestrator.checkpoint.history import History
+from orchestrator.checkpoint.holds import held
 from orchestrator.checkpoint.manifest import File, Origin
 from orchestrator.checkpoint.reader import read_file
 from orchestrator.data.rules import key_rules
@@ -39,8 +42,8 @@ def created_store(store: Store, table: str) -> Store:
 
 
 def created_tables(store: Store) -> list[str]:
-    folders = {key.split("/")[1] for key in store.list(CREATED_FOLDER) if "/checkpoints/step-" in key}
-    return sorted(bytes.fromhex(folder).decode() for folder in folders)
+    matches = (re.match(rf"{CREATED_FOLDER}/((?:[0-9a-f]{{2}})+)/checkpoints/step-", key) for key in store.list(CREATED_FOLDER))
+    return sorted({bytes.fromhex(match[1]).decode(errors="replace") for match in matches if match})
 
 
 class Addressing:
@@ -51,6 +54,7 @@ class Addressing:
             raise UserError(f"{location} has no table {name}. {suggest(str(name), origin.job.tables, 'tables')}")
         self.spec = table_spec(origin.job, name)
         self.optimizer = origin.job.sparse_of(name)
+        self.behavior_version = origin.job.behavior_version
         self.rules = key_rules(origin.job, name)
         self.ids, self._location, self._file = origin.job.tables[name].ids, location, origin.ids.get(name)
 
@@ -85,10 +89,14 @@ class StoredTable(Addressing):
         self._source = source
 
     @staticmethod
-    def find(location: str, name: str, step: int | None) -> "StoredTable":
+    @contextmanager
+    def opened(location: str, name: str, step: int | None) -> Iterator["StoredTable"]:
+        """A table of a run or a created one. A running job keeps the checkpoint meanwhile."""
         store = open_store(location)
         store = created_store(store, name) if name in created_tables(store) else store
-        return StoredTable(Source(store.location, History(store, warn).at(step)), name)
+        manifest = History(store, warn).at(step)
+        with held(store, manifest):
+            yield StoredTable(Source(store.location, manifest), name)
 
     def vectors(self, state: bool) -> Iterator[Vectors]:
         """Every row in use, by its id where that is known. That leaves out the shared row of exact ids."""
