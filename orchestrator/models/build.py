@@ -66,7 +66,11 @@ def build_model(job: Job, factory: type[nn.Module]) -> nn.Module:
     arguments = job.model.args if checked is None else checked.model_dump()
     inputs = job.data.dense_features, job.embedding_dims
     signature = inspect.signature(factory)
-    offered = {"tasks": max(len(job.data.label), 1), "sequences": job.sequences}
+    offered = {
+        "tasks": max(len(job.data.label), 1),
+        "sequences": job.sequences,
+        "behavior_version": job.behavior_version,
+    }
     arguments = {name: value for name, value in offered.items() if name in signature.parameters} | arguments
     try:
         signature.bind(*inputs, **arguments)

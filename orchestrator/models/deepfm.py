@@ -10,9 +10,17 @@ from orchestrator.models.layers import Stack, mlp
 
 class DeepFm(nn.Module):
     def __init__(
-        self, dense_features: int, embedding_dims: dict[str, int], *, tasks: int, top: Sequence[int], activation: str
+        self,
+        dense_features: int,
+        embedding_dims: dict[str, int],
+        *,
+        tasks: int,
+        behavior_version: int,
+        top: Sequence[int],
+        activation: str,
     ) -> None:
         super().__init__()
+        self.behavior_version = behavior_version
         width = dense_features + sum(embedding_dims.values())
         self.stack = Stack(list(embedding_dims.values()))
         # An id's first-order weight is read off its embedding, so that no second table is needed.
@@ -20,7 +28,13 @@ class DeepFm(nn.Module):
         self.top = mlp([width, *top, tasks], activation)
 
     def forward(self, dense: Tensor, embeddings: dict[str, Tensor]) -> Tensor:
-        vectors = self.stack(list(embeddings.values()))
-        pairwise = 0.5 * (vectors.sum(1).square() - vectors.square().sum(1)).mean(1, keepdim=True)
+        pairwise = self._pairwise_term(self.stack(list(embeddings.values())))
         features = torch.cat([dense, *embeddings.values()], dim=1)
         return (self.linear(features) + pairwise + self.top(features)).squeeze(1)
+
+    def _pairwise_term(self, vectors: Tensor) -> Tensor:
+        """Return the sum of the dot products of all pairs of vectors. Behavior version 1 divides it by the dim."""
+        twice_the_products = vectors.sum(1).square() - vectors.square().sum(1)
+        if self.behavior_version == 1:
+            return 0.5 * twice_the_products.mean(1, keepdim=True)
+        return 0.5 * twice_the_products.sum(1, keepdim=True)

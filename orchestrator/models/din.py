@@ -16,12 +16,14 @@ class Din(nn.Module):
         *,
         sequences: dict[str, int],
         tasks: int,
+        behavior_version: int,
         target: str | None,
         attention: Sequence[int],
         top: Sequence[int],
         activation: str,
     ) -> None:
         super().__init__()
+        self.behavior_version = behavior_version
         self.sequences = list(sequences)
         #: What the history is compared with: the target, or else all the pooled columns.
         self.candidate = [target] if target else [column for column in embedding_dims if column not in sequences]
@@ -44,8 +46,12 @@ class Din(nn.Module):
             history, query = embeddings[column], to_query(candidate)
             beside = query[:, None].expand_as(history)
             # Positions past a sequence's end are zeros, so their weights count for nothing.
-            weights = 1 + score(torch.cat([beside, history, beside * history], dim=2))
-            interest = (weights * history).sum(1) / counts[column]
+            weights = score(torch.cat([beside, history, beside * history], dim=2))
+            if self.behavior_version == 1:
+                interest = ((1 + weights) * history).sum(1) / counts[column]
+            else:
+                # The paper does not normalize the sum, so that it shows how strong an interest is.
+                interest = (weights * history).sum(1)
             parts += [interest, interest * query]
         features = torch.cat(parts, dim=1)
         return (self.linear(features) + self.top(features)).squeeze(1)
