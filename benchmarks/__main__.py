@@ -18,6 +18,7 @@ BENCHMARKS = {
     "estimates": None,
     "planning": DATA / "table-sizes",
     "scale": None,
+    "quality": DATA,
     "quantizing": DATA,
     "drift": DATA / "criteo" / "criteo_40k.parquet",
 }

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from orchestrator.cli import defaults
 from orchestrator.data import cells, columns
 from orchestrator.data.decode import Skipped, decode
 from orchestrator.data.dialect import CRITEO, Dialect
@@ -26,7 +27,7 @@ from orchestrator.job.load import validated
 from orchestrator.job.schema import Job
 from planner.units import counted
 
-_SAMPLE_ROWS, _LEAST_STEPS = 100_000, 150
+_SAMPLE_ROWS = 100_000
 _NO = ("0", "false", "no", "n", "f", "none", "negative")
 _YES = ("1", "true", "yes", "y", "t", "click", "clicked", "positive")
 
@@ -63,10 +64,9 @@ def draft(data: str, job_file: Path, label: dict[str, Any], text: Text, skip_bad
         lines.append(f"  text: {_yaml(settings)}")
     if skip_bad_rows:
         lines.append(f"  skip_bad_rows: {skip_bad_rows}")
-    lines += _dense_lines(roles["dense"]) + _skipped_lines(roles["skip"]) + _table_lines(roles["id"])
-    batch = min(max(2 ** int(math.log2(max(rows / _LEAST_STEPS, 1))), 32), 8192)
-    epochs = min(math.ceil(_LEAST_STEPS / 2 * batch / rows), 3)
-    lines += ["", "model: {use: deepfm}", f"train: {{global_batch: {batch}, epochs: {epochs}}}"]
+    transforms = {name: defaults.dense_transform(sample[name], one.transform) for name, one in roles["dense"].items()}
+    lines += _dense_lines(transforms) + _skipped_lines(roles["skip"]) + _table_lines(roles["id"])
+    lines += ["", *defaults.training_lines(rows, len(roles["id"]), eval_fraction=0.1 if rows >= 10 else 0)]
     lines.append("workers: {min: 1, max: 1}  # `shardwise plan --workers 1:8` shows whether more would be faster")
     content = "\n".join(lines) + "\n"
     clicks = _rehearse(content, pattern, label["name"], labels)
@@ -146,10 +146,12 @@ def _rehearse(content: str, data: str, name: str, labels: pa.Array) -> str:
     return f"{share:.1%} clicks ({', '.join(positive)}, and not {', '.join(others[:8])})"
 
 
-def _dense_lines(dense: dict[str, Guess]) -> list[str]:
-    standardized = {name: one.transform for name, one in dense.items() if one.transform != "log1p"}
-    lines = [f"  dense: {_yaml(list(dense))}"] if dense else []
-    return lines + ([f"  transforms: {_yaml(standardized)}"] if standardized else [])
+def _dense_lines(transforms: dict[str, str | dict[str, int]]) -> list[str]:
+    lines = [f"  dense: {_yaml(list(transforms))}"] if transforms else []
+    stated = [f"    {_yaml(name)}: {_yaml(how)}" for name, how in transforms.items() if how != "log1p"]
+    if stated:
+        lines += ["  transforms:", *stated]
+    return lines
 
 
 def _skipped_lines(skipped: dict[str, Guess]) -> list[str]:
