@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
+import shardwise
 from orchestrator.checkpoint.history import History
 from orchestrator.checkpoint.manifest import DamagedError
 from orchestrator.data import sources, vocabulary

@@ -14,8 +14,8 @@ import pyarrow.parquet as pq
 from orchestrator.data import arrays, columns, ids, python_values
 from orchestrator.data.arrays import BadValueError
 from orchestrator.data.files import find_files, open_file, unreadable
-from orchestrator.data.rules import ValueRules
 from orchestrator.data.parquet import read_parquet_batches
+from orchestrator.data.rules import ValueRules
 from orchestrator.errors import MissingDataError, UserError, suggest
 from planner.specs import Part, TableSpec
 
@@ -150,7 +150,9 @@ def _chunks(
     vector = _column(path, vector, [VECTOR], lists, "vector")
     key_name = _column(path, key, ["id", "row"], [name for name in names if name not in lists], "id")
     parts = {vector: table.parts[0]} | {part.name: part for part in table.parts[1:] if state and part.name in lists}
-    for batch in read_parquet_batches(stream, path, [key_name, *parts], max_rows=max(CHUNK_BYTES // table.row_bytes, 1)):
+    for batch in read_parquet_batches(
+        stream, path, [key_name, *parts], max_rows=max(CHUNK_BYTES // table.row_bytes, 1)
+    ):
 
         def place(row: int, first: int = first) -> str:
             return f"{path}, row {first + row + 1}"

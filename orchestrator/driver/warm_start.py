@@ -34,7 +34,9 @@ def check_sources(job: Job) -> None:
             next(chunks, None)
 
 
-def initial_vectors(job: Job, name: str, warn: Callable[[str], None] = lambda _: None) -> Generator[Vectors, None, None]:
+def initial_vectors(
+    job: Job, name: str, warn: Callable[[str], None] = lambda _: None
+) -> Generator[Vectors, None, None]:
     table, spec = job.tables[name], table_spec(job, name)
     assert table.init is not None
     rules = key_rules(job, name)

@@ -11,7 +11,6 @@ from orchestrator.checkpoint.history import NEWEST, Choice, History
 from orchestrator.checkpoint.manifest import Manifest
 from orchestrator.checkpoint.reader import read_file
 from orchestrator.checkpoint.tensorfile import Entry
-from orchestrator.errors import UserError
 from orchestrator.job.workload import table_specs
 from orchestrator.serving import quantize
 from orchestrator.serving.export_folder import DESCRIPTION, staged_export

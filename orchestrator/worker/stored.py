@@ -42,7 +42,9 @@ def created_store(store: Store, table: str) -> Store:
 
 
 def created_tables(store: Store) -> list[str]:
-    matches = (re.match(rf"{CREATED_FOLDER}/((?:[0-9a-f]{{2}})+)/checkpoints/step-", key) for key in store.list(CREATED_FOLDER))
+    matches = (
+        re.match(rf"{CREATED_FOLDER}/((?:[0-9a-f]{{2}})+)/checkpoints/step-", key) for key in store.list(CREATED_FOLDER)
+    )
     return sorted({bytes.fromhex(match[1]).decode(errors="replace") for match in matches if match})
 
 
