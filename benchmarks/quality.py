@@ -1,4 +1,4 @@
-"""The AUC of `init` and then `train`, untouched, beside logistic regression's. About 4 minutes."""
+"""The AUC of `init` and then `train`, untouched, beside logistic regression's. About 5 minutes."""
 
 import contextlib
 import io
@@ -97,7 +97,7 @@ def main() -> None:
         table(["Data", "Logistic regression", *(f"`{model}`" for model in MODELS)], rows),
         "The logistic regression is scikit-learn's, on the same rows and columns, with one-hot ids and standardized "
         f"logarithms of the dense values. It has the best of {len(INVERSE_PENALTIES)} penalties for each data set. "
-        "`init` has one rule for all four, which was chosen on the same scored rows with other seeds. So both sides "
+        "`init` has one rule for all four, which was also chosen on the scored rows. So both sides "
         "are slightly optimistic.",
     )
 

@@ -17,7 +17,7 @@ _FEWEST_STEPS = 75
 _MOST_EPOCHS = 3
 _EVALUATIONS = 4
 
-_DENSE_LR = 0.005
+_DENSE_LR = 0.01
 #: The shares of the learning rates that are left at the end of the run.
 _DENSE_FINAL_FACTOR = 0.05
 _SPARSE_FINAL_FACTOR = 0.5
