@@ -116,5 +116,7 @@ def test_every_flag_in_a_message_has_a_python_name():
     assert len(messages) > 20
     # This one is a line of the plan, which is the same in Python as in `plan --json`.
     messages = [message for message in messages if "--cluster reads the real nodes" not in message]
+    # This one names a whole command, which Python has no function for.
+    messages = [message for message in messages if "`shardwise stop --force" not in message]
     # To mend a failure, add the message's phrase to orchestrator/argument_names.py.
     assert [message for message in messages if FLAG.search(translated(message))] == []

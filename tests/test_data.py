@@ -10,7 +10,7 @@ import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.data import cache, columns, pieces
+from orchestrator.data import cache, columns, pieces, statistics
 from orchestrator.data.batches import read_batches
 from orchestrator.data.files import find_files
 from orchestrator.data.order import Order
@@ -136,3 +136,9 @@ def test_files_are_found_in_folders_and_by_globs(tmp_path):
     for pattern in ["", "/day=*", "/*/*.parquet", "/**/*.parquet"]:
         assert list(find_files(f"{root}{pattern}", "data.train")) == ["day=1/a.parquet", "day=2/b.parquet"]
     assert list(find_files(f"{root}/day=2/b.parquet", "data.train")) == ["b.parquet"]
+
+
+def test_buckets_tell_apart_the_few_values_above_a_columns_usual_one():
+    values = np.array([0.0] * 97 + [1, 2, 3])
+    edges = statistics._bucket_edges(values, 4)
+    assert np.searchsorted(edges, [0, 1, 2, 3], side="right").tolist() == [0, 1, 2, 3]

@@ -1,4 +1,4 @@
-"""What version 1 of each format stored still opens. `test_checkpoints.py` has the run's own checkpoints."""
+"""What each version of each format stored still opens. `test_checkpoints.py` has the run's own checkpoints."""
 
 import json
 import shutil
@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 import shardwise
+from orchestrator.checkpoint import holds
 from orchestrator.checkpoint.history import History
 from orchestrator.errors import UserError
+from orchestrator.store import open_store
 from tests.support.runs import ROOT, Case
 
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -56,3 +58,15 @@ def test_a_stored_run_keeps_its_behavior_version_and_hands_it_on(released_run, t
     released_run.run_dir = tmp_path / "new"
     released_run.train(1, train__max_steps=1)
     assert behavior_version(released_run) == 2
+
+
+def test_an_export_of_behavior_version_2_with_an_id_mapping_of_version_2_predicts_the_same():
+    expected = json.loads((FIXTURES / "behavior-v2" / "expected.json").read_text())
+    model = shardwise.load(FIXTURES / "behavior-v2" / "export")
+    assert model.job.behavior_version == 2
+    np.testing.assert_allclose(model.predict(expected["rows"]), expected["scores"], atol=1e-6, rtol=0)
+
+
+def test_a_hold_of_version_1_keeps_its_folders():
+    store = open_store(str(FIXTURES / "hold-v1"))
+    assert holds.held_folders(store, store.list("checkpoints")) == {"checkpoints/0000000006-bbd1dac3"}

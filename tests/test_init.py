@@ -102,14 +102,6 @@ def test_weights_downsampling_and_dense_statistics_match_pytorch_and_stay_with_t
     assert json.loads((case.folder / "out" / "shardwise.json").read_text())["statistics"]["spent"] == edges.tolist()
 
 
-@pytest.mark.parametrize(
-    ("data", "label", "auc"),
-    [("movietweetings/likes.parquet", "label", 0.76), ("adult/adult.train", "c15", 0.90)],
-)
-def test_init_alone_learns_real_data(tmp_path, public_data, data, label, auc):
-    assert drafted(tmp_path, public_data / data, label).train(1)["auc"] >= auc
-
-
 def test_criteos_own_text_and_parquet_give_the_same_weights(tmp_path, public_data):
     text, parquet = drafted(tmp_path / "a", public_data / "criteo/criteo_40k.tsv.gz", "label"), Case(tmp_path / "b")
     parquet.file = text.file

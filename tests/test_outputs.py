@@ -126,7 +126,8 @@ def test_the_next_command_clears_what_a_killed_one_left(folder, command, place):
     assert signalled(COMMANDS[command], place, signal.SIGKILL) == -signal.SIGKILL
     assert before.items() < contents(folder).items()
     COMMANDS[command]()
-    assert contents(folder).keys() == before.keys()
+    # The killed reader's hold on its checkpoint runs out by itself.
+    assert {name for name in contents(folder) if "checkpoints/reader-" not in name} == before.keys()
 
 
 def test_a_temporary_export_on_object_storage_is_cleared_too(folder, bucket):  # noqa: F811
@@ -257,7 +258,7 @@ def test_a_row_store_looks_a_table_up_once_and_reads_a_file_once(folder, monkeyp
     listed = []
     list_folder = FolderStore.list
     monkeypatch.setattr(FolderStore, "list", lambda s, key, **more: listed.append(key) or list_folder(s, key, **more))
-    before_call(monkeypatch, (pq, "ParquetFile"), lambda: pytest.fail("The file was opened again."), 2)
+    before_call(monkeypatch, (vectors, "read_vectors"), lambda: pytest.fail("The file was opened again."), 2)
     store.load("user", "out.parquet")
     store.read("user", [1])
     assert listed and "tables" not in listed

@@ -88,6 +88,7 @@ def test_a_run_with_its_data_and_folder_on_s3_obeys_status_resize_and_stop(bucke
         wait_until(lambda: case.fired(2))
         os.killpg(run.pid, signal.SIGTERM)  # as `timeout` does: the private Ray must outlive it until the save
         assert run.wait(60) == 0
+    assert "SIGTERM received" not in (case.folder / "log").read_text()  # Ray's handler, which aborts a slow save
     assert shardwise("checkpoints", case.run_dir, "--verify").returncode == 0
     assert_same(case.weights(), expected_weights(case, 10))
 

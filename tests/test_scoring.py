@@ -290,3 +290,21 @@ def test_a_collection_refuses_a_sequence(trained, tmp_path):
     model = edited_model(trained, tmp_path, lambda job: job["tables"]["tags"].update(pooling="none", max_length=1))
     with pytest.raises(UserError, match="Column tags is a sequence"):
         model.embedding_bag_collection()
+
+
+def test_a_kept_column_that_is_text_in_one_file_and_typed_in_another_comes_out_as_text(trained, tmp_path):
+    (tmp_path / "data").mkdir()
+    row = clicks(1).append_column("order", pa.array([2**62 + 1]))
+    pq.write_table(row, tmp_path / "data" / "a.parquet")
+    (tmp_path / "data" / "b.jsonl").write_text(json.dumps(row.to_pylist()[0] | {"order": "007"}) + "\n")
+    shardwise.predict(trained.folder / "model", tmp_path / "data", tmp_path / "p", keep="order")
+    assert pq.read_table(tmp_path / "p")["order"].to_pylist() == [str(2**62 + 1), "007"]
+
+
+def test_one_partition_can_be_scored_in_the_way_that_the_refusal_names(trained, tmp_path):
+    for item in ("7", "70"):
+        (tmp_path / "data" / f"item={item}").mkdir(parents=True)
+        pq.write_table(clicks(3).drop(["item"]), tmp_path / "data" / f"item={item}" / "a.parquet")
+    with pytest.raises(UserError, match="Only folders below the given path") as refusal:
+        shardwise.predict(trained.folder / "model", tmp_path / "data" / "item=7", tmp_path / "p")
+    assert shardwise.predict(trained.folder / "model", str(refusal.value).split("'")[1], tmp_path / "p") == 3

@@ -1,6 +1,7 @@
 """No error of storage leads to a deletion, and a run touches only the files that it wrote."""
 
 import errno
+import json
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,9 @@ from orchestrator.checkpoint.reader import damage_in
 from orchestrator.errors import ShardwiseError, UserError
 from orchestrator.serving import export
 from orchestrator.store.folder import FolderStore
+from tests.support import runs
 from tests.support.flaky import FlakyStorage, intercepting
+from tests.support.nodes import status_of
 from tests.support.reference import expected_weights
 from tests.support.runs import MODELS, Case, assert_same, wait_until
 
@@ -222,3 +225,47 @@ def test_random_storage_errors_lose_no_checkpoint_and_change_no_weight(tmp_path,
     assert (losses, [key for key in case.store.list("checkpoints") if "set-aside" in key]) == ([], [])
     assert_all_whole(case.store)
     assert_same(case.weights(), calm_weights)
+
+
+def test_a_readers_hold_that_a_power_cut_damaged_stops_no_deletion(run):
+    run.store.put("checkpoints/reader-12345678.json", [bytes(100)])
+    run.train(1, train__max_steps=40, checkpoint__keep=1)
+    assert [key for key in run.store.list("checkpoints") if "/0000000006-" in key or "reader" in key] == []
+
+
+def test_a_run_says_once_that_it_cannot_delete_old_checkpoints(run, capsys):
+    run.store.put("checkpoints/set-aside-12345678.json", [bytes(100)])
+    run.train(1, train__max_steps=12)
+    said = "".join(capsys.readouterr())
+    assert (said.count("old checkpoints were not deleted"), "set-aside-12345678.json is damaged" in said) == (1, True)
+
+
+def test_an_edit_that_fails_leaves_the_run_finished(run):
+    full = OSError(errno.ENOSPC, "No space left on device")
+    with (
+        mock.patch("orchestrator.serving.editing.write_layer", side_effect=full),
+        pytest.raises(OSError, match="space"),
+    ):
+        shardwise.RowStore(run.run_dir).write("user", [1], [[1] * 8])
+    assert (status_of(run.store)["state"], status_of(run.store)["step"]) == ("finished", 6)
+
+
+def test_a_created_table_and_the_models_never_share_a_name(case, run, tmp_path):
+    shardwise.RowStore(tmp_path / "other").create("user", 101, 8)
+    shutil.copytree(tmp_path / "other" / "tables", run.run_dir / "tables")
+    with pytest.raises(UserError, match="has two tables user"):
+        shardwise.RowStore(run.run_dir).read("user", [1])
+    case.run_dir = tmp_path / "other"
+    with pytest.raises(UserError, match="has a table user that was created by key"):
+        case.train(1)
+
+
+def test_stop_with_force_frees_the_folder_of_a_driver_whose_machine_is_gone(run):
+    claim = {"version": 1, "host": "other", "pid": 1, "time": 0, "process_table": "other", "min": 1, "max": 1}
+    run.store.put("control/000009.driver.json", [json.dumps(claim).encode()])
+    with pytest.raises(UserError, match=r"is silent.* stop --force"):
+        shardwise.RowStore(run.run_dir).create("new", 5, 2)
+    assert "now stopped" in runs.shardwise("stop", run.run_dir, "--force").stderr
+    assert (status_of(run.store)["state"], status_of(run.store)["step"]) == ("stopped", 6)
+    shardwise.RowStore(run.run_dir, timeout_s=10).write("user", [1], [[1] * 8])
+    assert has_the_edit(run)

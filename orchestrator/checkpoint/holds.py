@@ -77,7 +77,9 @@ def held_folders(store: Store, keys: Collection[str]) -> set[str]:
             expired = hold["until"] is not None and hold["until"] < time.time()
             folders.update(() if expired else hold["folders"])
         except (ValueError, KeyError, TypeError):
-            raise OSError(f"{store.location}/{key} is damaged. Delete it.") from None
+            if match[1] != "reader":
+                raise OSError(f"{store.location}/{key} is damaged. Delete it") from None
+            expired = True  # a file appears whole or not at all, so its reader has lost power
         if expired:
             store.delete(key)
     return folders

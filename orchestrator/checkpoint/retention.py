@@ -6,8 +6,8 @@ missing name proves nothing, since storage may fail for a moment or show a new f
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from orchestrator.checkpoint import holds, writer
@@ -93,6 +93,7 @@ class Retention:
         self._unconfirmed: dict[Point, Manifest] = {}
         self._own_folders: set[str] = set()
         self._last_commit: Manifest | None = None
+        self._last_prune_failed = False
 
     def points(self) -> list[Point]:
         """Every checkpoint that exists, oldest first."""
@@ -134,7 +135,7 @@ class Retention:
         `unfinished` names folders that are still being written. After an error, the next call does what is left.
         """
         assert self._last_commit is not None, "only a commit proves that older checkpoints can go"
-        with suppress(OSError, DamagedError):
+        with self._warning_of_errors():
             manifests = self._read_all(set_aside_before=self._last_commit.point)
             kept = to_keep(manifests, keep, only_edits)
             retired = [manifest for manifest in manifests if manifest.point not in {one.point for one in kept}]
@@ -158,6 +159,19 @@ class Retention:
                     self._delete([key for key in keys if key != listing_key])
                     self._store.delete(listing_key)
             self._delete([key for key in sizes if _PARTIAL_FILE.fullmatch(key)])
+
+    @contextmanager
+    def _warning_of_errors(self) -> Iterator[None]:
+        """An error while deleting stops no run, but one that lasts would fill the disk. A series is told once."""
+        try:
+            yield
+        except (OSError, DamagedError) as error:
+            if not self._last_prune_failed:
+                problem = str(error).rstrip(".")
+                self._history.warn(f"Warning: old checkpoints were not deleted: {problem}. The next save tries again.")
+            self._last_prune_failed = True
+        else:
+            self._last_prune_failed = False
 
     def _publish(self, last_committed: Point | None) -> None:
         self._history.expect(last_committed)

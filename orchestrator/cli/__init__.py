@@ -158,19 +158,30 @@ def resize(run: Run, workers: Annotated[int, typer.Argument(metavar="N")]) -> No
 
 
 @app.command()
-def stop(run: Run) -> None:
+def stop(
+    run: Run,
+    force: Annotated[
+        bool, typer.Option("--force", help="If the driver is silent, count it as dead and free the run folder.")
+    ] = False,
+) -> None:
     """Have a running job finish its step, save and exit."""
-    from orchestrator.control.desk import request_stop
+    from orchestrator.control.desk import request_stop, take_from_silent_driver
     from orchestrator.store import open_store
 
-    holder = request_stop(open_store(run))
+    store = open_store(run)
+    if force and take_from_silent_driver(store):
+        print("The run is now stopped, at its last checkpoint.", file=sys.stderr)
+        return
+    holder = request_stop(store)
     if holder is None:
         print("The run is not running.", file=sys.stderr)
     elif holder.is_alive:
         print("The run will save and exit.", file=sys.stderr)
     else:
         print(
-            f"{holder.describe_silence()} The request waits for it: if it wakes, it saves and exits.", file=sys.stderr
+            f"{holder.describe_silence()} The request waits for it: if it wakes, it saves and exits. "
+            "If it is dead, add --force.",
+            file=sys.stderr,
         )
 
 

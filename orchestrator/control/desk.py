@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator import store as storage
-from orchestrator.checkpoint.manifest import Origin
+from orchestrator.checkpoint.manifest import Origin, saved_steps
 from orchestrator.checkpoint.retention import Inventory
 from orchestrator.control import holder as holders
 from orchestrator.control.holder import Holder, control_key, latest_number, look, read_control
@@ -50,6 +50,20 @@ def request_stop(store: Store) -> Holder | None:
         return None
     store.put(control_key(holder.number, "stop"), [])  # an empty file, for which even a full disk has room
     return holder
+
+
+def take_from_silent_driver(store: Store) -> bool:
+    """Mark the run as stopped if its driver is silent, and return whether it was.
+
+    Should that driver wake, it writes nothing more, so its steps since the last checkpoint are lost.
+    """
+    holder = _look_at_run(store)
+    if holder.liveness != "silent":
+        return False
+    desk = Desk(store, Workers())
+    with desk.attended():
+        desk.publish("stopped", max(saved_steps(store), default=0), [])
+    return True
 
 
 def request_resize(store: Store, workers: int) -> Holder:

@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from orchestrator.data.escapes import uses_backslashes, with_doubled_quotes
 from orchestrator.data.json_lines import JsonKeys, detect_json_lines
+from orchestrator.data.partitions import hint_for_folder_column
 from orchestrator.errors import UserError, suggest
 from orchestrator.job.data import Text
 
@@ -346,7 +347,7 @@ class _Reading:
                         f"\n  If it has no header, they are c1 to c{len(self.names)}, or as data.text.names (--names) "
                         "says. If it is split wrongly, set data.text.separator (--separator)."
                     )
-                raise UserError(f"{path} has no column {name}. {hint}")
+                raise UserError(f"{path} has no column {name}. {hint_for_folder_column(path, name) or hint}")
 
 
 def _criteo_names(first_row: list[str], widest: int, wanted: Sequence[str], sought: set[str]) -> tuple[str, ...]:

@@ -20,6 +20,16 @@ def partition_of(name: str) -> dict[str, str | None]:
     return {key: None if value == _NULL_FOLDER else unquote(value) for key, _, value in pairs}
 
 
+def hint_for_folder_column(path: str, column: str) -> str | None:
+    """Explain why a file lacks a column that one of its folders names. Returns None if no folder names it."""
+    above, found, below = path.partition(f"/{column}=")
+    if not found or "/" not in below:
+        return None
+    folder = f"{column}={below.partition('/')[0]}"
+    pattern = f"{above}/[{folder[0]}]{folder[1:]}/**"
+    return f"Only folders below the given path count as columns, and those from its first wildcard on: '{pattern}'."
+
+
 def typed_partitions(
     partitions: Sequence[Mapping[str, str | None]], numbers: Collection[str] | None
 ) -> list[dict[str, pa.Scalar]]:

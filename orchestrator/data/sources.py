@@ -17,7 +17,7 @@ from orchestrator.data.files import find_files, fingerprint, open_file, unreadab
 from orchestrator.data.json_lines import keys_of, parse_lines
 from orchestrator.data.layout import MAX_TABLE_ROWS, Layout
 from orchestrator.data.listing import FileInfo
-from orchestrator.data.partitions import partition_of, typed_partitions
+from orchestrator.data.partitions import hint_for_folder_column, partition_of, typed_partitions
 from orchestrator.data.text import read_blocks
 from orchestrator.errors import MissingDataError, UserError, suggest
 from orchestrator.job.data import Text
@@ -207,7 +207,8 @@ def _row_groups(parquet: pq.ParquetFile, path: str, wanted: Sequence[str]) -> tu
         raise too_many_columns(path, len(present))
     for column in wanted if parquet.metadata.num_rows else ():
         if column not in known:
-            raise UserError(f"{path} has no column {column}. {suggest(column, present, 'columns')}")
+            hint = hint_for_folder_column(path, column) or suggest(column, present, "columns")
+            raise UserError(f"{path} has no column {column}. {hint}")
         if len(known) < len(present) and present.count(column) > 1:
             raise UserError(f"{path} has two columns named {column}. Rename one.")
     groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
@@ -271,7 +272,7 @@ def _absent_keys(path: str, dialect: Dialect, keys: list[str]) -> list[str]:
 def _mixed_columns(
     files: Sequence[DataFile], schemas: Sequence[pa.Schema | None], wanted: Sequence[str]
 ) -> frozenset[str]:
-    """Return the wanted columns that are text in some files and have another type in others."""
+    """Return the wanted columns that are untyped text in some files and have another type in others."""
     text = set()
     typed = set()
     for file, schema in zip(files, schemas, strict=True):
@@ -286,7 +287,8 @@ def _mixed_columns(
             else:
                 kind = pa.null() if json_keys and name not in json_keys.names else pa.large_string()
             if kind in (pa.string(), pa.large_string()):
-                text.add(name)
+                if schema is None or name in file.constants:
+                    text.add(name)
             elif kind != pa.null():
                 typed.add(name)
     return frozenset(text & typed)

@@ -28,9 +28,17 @@ def measure(store: Store, train: Split, data: Data) -> Statistics:
         if how == "standardize":
             found[name] = float(values.mean()), float(values.std()) or 1.0
         elif isinstance(how, Buckets):
-            quantiles = np.quantile(values, np.arange(1, how.count) / how.count, method="higher")
-            found[name] = how.buckets if isinstance(how.buckets, tuple) else tuple(quantiles.tolist())
+            found[name] = how.buckets if isinstance(how.buckets, tuple) else _bucket_edges(values, how.count)
     return found
+
+
+def _bucket_edges(values: np.ndarray, count: int) -> tuple[float, ...]:
+    edges = np.quantile(values, np.arange(1, count) / count, method="higher")
+    above_least = values[values > values.min()]
+    if len(above_least) and (edges == values.min()).all():
+        # Nearly all values are the least one, and these edges would put the whole column into one bucket.
+        edges = np.quantile(above_least, np.arange(count - 1) / (count - 1), method="higher")
+    return tuple(edges.tolist())
 
 
 def apply(dense: np.ndarray, data: Data, statistics: Statistics) -> np.ndarray:

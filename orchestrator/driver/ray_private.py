@@ -22,9 +22,18 @@ def in_own_sessions() -> AbstractContextManager[Any]:
     return mock.patch.object(services, "ConsolePopen", partial(services.ConsolePopen, start_new_session=True))
 
 
-def keeping_signal_handlers() -> AbstractContextManager[Any]:
-    """`ray.init` inside leaves SIGTERM alone. Ray's own handler would end the process without a save."""
-    return mock.patch.object(ray._private.utils, "set_sigterm_handler", lambda _: None)
+@contextmanager
+def keeping_signal_handlers() -> Iterator[None]:
+    """`ray.init` inside leaves SIGTERM alone.
+
+    Ray has two handlers. The one in Python exits at once, and the one in C++ aborts the process three seconds later.
+    Either would end a run before it has saved.
+    """
+    with (
+        mock.patch.object(ray._private.utils, "set_sigterm_handler", lambda _: None),
+        mock.patch.object(ray._private.ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+    ):
+        yield
 
 
 @contextmanager

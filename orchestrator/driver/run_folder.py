@@ -11,6 +11,7 @@ from orchestrator.checkpoint.manifest import Manifest, Origin
 from orchestrator.control.holder import latest_number
 from orchestrator.errors import UserError
 from orchestrator.store import Store, open_store, read_optional
+from orchestrator.worker.stored import created_tables
 
 RESULT_KEY = "result.json"
 JOB_KEY = "resolved-job.yaml"
@@ -29,6 +30,11 @@ def open_run_folder(run_dir: str) -> Store:
 
 def refuse_foreign_files(store: Store, origin: Origin, checkpoint: Manifest | None) -> None:
     """Raise if training would replace or add to a file that no run in this folder wrote."""
+    if shared := sorted(set(created_tables(store)) & set(origin.job.tables)) if checkpoint is None else []:
+        raise UserError(
+            f"{store.location} has a table {shared[0]} that was created by key, and the job has one of that name.\n"
+            "  Rename the job's table, or give a new folder to --run-dir. Nothing was touched."
+        )
     is_run = checkpoint is not None or latest_number(store) > 0
     present = store.list("", deep=False)
     foreign = [key for key in (JOB_KEY, events.KEY) if key in present and not is_run]

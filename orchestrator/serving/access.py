@@ -37,9 +37,13 @@ class Access:
     def manifest(self) -> Manifest:
         return History(self.store, self.warn).at(self.step, self.edit)
 
-    def driver(self) -> Mailbox | None:
-        """The mailbox of the run's driver, unless that is known to have ended."""
-        return self._mailbox_of(look(self.store))
+    def driver(self) -> Holder | None:
+        """The run's driver, unless that is known to have ended."""
+        holder = look(self.store)
+        return holder if holder and not holder.is_editor and holder.may_be_alive else None
+
+    def how_to_take_over(self) -> str:
+        return f"If it is dead, run `shardwise stop --force {self.store.location}`."
 
     def origin(self) -> Origin | None:
         """None for a folder that holds no model."""
@@ -86,7 +90,7 @@ class Access:
             return None
         if not holder.is_alive and not self._warned_of_silence:
             self._warned_of_silence = True
-            self.warn(f"{holder.describe_silence()} Waiting for it. If it is dead, `shardwise train` takes over.")
+            self.warn(f"{holder.describe_silence()} Waiting for it. {self.how_to_take_over()}")
         return Mailbox(self.store, holder.number)
 
     def _await(self, mailbox: Mailbox, request: Request, deadline: float) -> Arrays | None:

@@ -14,7 +14,6 @@ from orchestrator.checkpoint.retention import Retention
 from orchestrator.checkpoint.writer import new_folder, write_layer, write_rows
 from orchestrator.control.desk import Desk
 from orchestrator.control.mailbox import Arrays, Request
-from orchestrator.errors import UserError
 from orchestrator.job.schema import Workers
 from orchestrator.job.workload import table_specs
 from orchestrator.store import Store
@@ -32,17 +31,16 @@ def held(history: History) -> Iterator[tuple[Store, Retention]]:
     desk = Desk(history.store, Workers(), editor=True)
     before = desk.before.status["state"] if desk.before else None
     history.expect(desk.inventory.last_committed)
+    failure: Exception | None = None
     with desk.attended():
         try:
             yield desk.store, Retention(desk.store, history, desk.inventory, desk.publish_inventory)
-        except UserError as error:  # the caller's mistake, and no failure of the run
-            refusal: UserError | None = error
-        else:
-            refusal = None
+        except Exception as error:  # an edit that fails changes nothing, so the run itself has not failed
+            failure = error
         step = max(history.points(), default=Point(0)).step
         desk.publish(before if before in ("finished", "failed") else "stopped", step, [])
-    if refusal:
-        raise refusal
+    if failure:
+        raise failure
 
 
 class Draft:

@@ -86,8 +86,10 @@ class RowStore:
     @names_arguments
     def create(self, table: str, rows: int, dim: int, ids: str = "hash", seed: int = 0, **settings: Any) -> None:
         """`settings` are `optimizer` and `precision`, as a job file has them for a table."""
-        if self._run.driver():
+        if (driver := self._run.driver()) and driver.is_alive:
             raise UserError(f"{self._run.store.location} is running, and takes no new table. Stop it first.")
+        if driver:
+            raise UserError(f"{driver.describe_silence()} A run takes no new table. {self._run.how_to_take_over()}")
         if table in (info.name for info in self.tables()):
             raise UserError(f"{self._run.store.location} has a table {table} already. Choose another name.")
         created.create(self._run.store, table, {"rows": rows, "dim": dim, "ids": ids, **settings}, seed)
@@ -237,6 +239,11 @@ class RowStore:
 
     def _look_up(self, table: str) -> tuple[Access, Addressing]:
         access = self._created(table) if table in created_tables(self._run.store) else self._run
+        if access is not self._run and (model := self._run.origin()) and table in model.job.tables:
+            raise UserError(
+                f"{self._run.store.location} has two tables {table}: the model's, and one that was created by key. "
+                f"Move {access.store.location} to the same place under another folder, and open that for the second."
+            )
         if access is not self._run and (self._run.step, self._run.edit) != (None, None):
             raise UserError(f"Table {table} was created by key, and is in none of the run's steps. Leave out step.")
         if (origin := access.origin()) is None or table not in origin.job.tables:
