@@ -16,12 +16,11 @@ import torch.distributed as dist
 
 from benchmarks.harness import publish, quietly, spread, table, tables_of, write_job
 from benchmarks.peers.stock import Samples, Trainer
-from orchestrator.checkpoint.manifest import Manifest, read_manifest, saved_steps
-from orchestrator.embeddings.arena import Arena
+from orchestrator.checkpoint.fill import fill
+from orchestrator.checkpoint.manifest import CheckpointRef, Manifest, read_manifest, saved_steps
+from orchestrator.embeddings.storage.arena import Arena
 from orchestrator.job.load import load_job
 from orchestrator.job.workload import table_specs
-from orchestrator.worker.fill import fill
-from orchestrator.worker.protocol import Source
 from planner.plan import Rows
 from tests.support.runs import Case
 
@@ -57,7 +56,7 @@ def load_s(case: Case, manifest: Manifest) -> float:
     began_at = time.perf_counter()
     for rows in wanted:
         arena.claim(rows)
-    fill(Source(case.store.location, manifest), 0, arena.tables, wanted, arena.put)
+    fill(CheckpointRef(case.store.location, manifest), 0, arena.tables, wanted, arena.put)
     return time.perf_counter() - began_at
 
 

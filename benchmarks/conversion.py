@@ -15,9 +15,9 @@ from benchmarks.harness import publish, spread, table
 from orchestrator.data.cache import write_stripe
 from orchestrator.data.dialect import CRITEO
 from orchestrator.data.sources import open_sources
+from orchestrator.host import MemoryGauge, prepare_process
 from orchestrator.job.schema import Job
 from orchestrator.store import open_store
-from orchestrator.worker.host import MemoryGauge, prepare_process
 
 ROWS, ROUNDS = 400_000, 3
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.harness import bars, publish, spread, table, tables_of, write_job
-from orchestrator.control.desk import request_resize
+from orchestrator.control.commands import request_resize
 from orchestrator.events import Event, read_events
 from orchestrator.store import open_store
 from tests.support.nodes import driver, pids_of, ray_nodes

@@ -15,8 +15,8 @@ from unittest import mock
 from benchmarks.harness import DLRM, Shape, publish, table, tables_of, write_job
 from benchmarks.peers import torchrec_planner
 from orchestrator.checkpoint.history import History
-from orchestrator.driver import briefing
 from orchestrator.job.hardware import hardware_of
+from orchestrator.prepare import run_spec
 from planner import search
 from planner.cost import Costs
 from planner.plan import Plan
@@ -39,7 +39,7 @@ JOBS: dict[str, tuple[list[Shape], dict[str, Any], int, int]] = {
 
 def rivals(case: Case, workers: int) -> dict[str, Plan]:
     job = case.job(workers)
-    workload, hardware = briefing.survey(job, History(case.store, print)).workload, hardware_of(job)
+    workload, hardware = run_spec.survey(job, History(case.store, print)).workload, hardware_of(job)
     assert hardware is not None
     cluster = Cluster.uniform(hardware, workers, 2**33)
     plans = {}

@@ -12,27 +12,31 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.harness import Shape, publish, spread, table
-from orchestrator.embeddings.arena import Arena
-from orchestrator.embeddings.features import Ids
-from orchestrator.embeddings.tables import Tables
+from orchestrator.checkpoint.fill import fill
+from orchestrator.embeddings.backends.cuda import CudaBackend
+from orchestrator.embeddings.collection import ShardedTables
+from orchestrator.embeddings.features import IdBatch
+from orchestrator.embeddings.storage.arena import Arena
 from orchestrator.job.schema import Job
 from orchestrator.job.workload import table_specs
 from orchestrator.simd import prefetch
-from orchestrator.worker.fill import fill
+from orchestrator.step_monitor import StepMonitor
 from planner.plan import Placement, Plan
 
 BATCH, IDS, ROUNDS = 2048, 20, 7
 ROWS = np.linspace(100_000, 1_000_000, 26).astype(int).tolist()
 
 
-def built(dim: int, kernel: str, own_memory: bool) -> Tables:
+def built(dim: int, kernel: str, own_memory: bool) -> ShardedTables:
     tables = {f"t{number}": {"rows": rows} for number, rows in enumerate(ROWS)}
     job = Job.model_validate({"embedding_dim": dim, "tables": tables, "optimizer": {"kernel": kernel}})
     arena, plan = Arena(table_specs(job)), Plan(1, {name: Placement(t.rows, 0) for name, t in job.tables.items()})
     for rows in plan.held_by(0).values():
         arena.claim(rows)
         fill(None, 0, arena.tables, [rows], arena.put)
-    return Tables(job, plan, arena, torch.device("cpu"), staged=own_memory)
+    return ShardedTables(
+        job, plan, arena, cpu := torch.device("cpu"), backend=CudaBackend(job, plan, arena, cpu) if own_memory else None
+    )
 
 
 @numba.njit
@@ -47,9 +51,9 @@ def touch(weights: np.ndarray, state: np.ndarray, ids: np.ndarray) -> None:
         state[row, 0] += 1
 
 
-def floor_ns(tables: Tables, values: np.ndarray) -> float:
+def floor_ns(tables: ShardedTables, values: np.ndarray) -> float:
     distinct = [np.random.default_rng(0).permutation(np.unique(own)) for own in values.reshape(26, -1)]
-    parts = [tables._arena.view(rows) for rows in tables.held.values()]
+    parts = [tables._arena.view(rows) for rows in tables.shards.held.values()]
     touch(parts[0]["weight"], parts[0]["momentum1"], distinct[0][:1])
     began_at = time.perf_counter()
     for own, ids in zip(parts, distinct, strict=True):
@@ -57,17 +61,17 @@ def floor_ns(tables: Tables, values: np.ndarray) -> float:
     return (time.perf_counter() - began_at) * 1e9 / len(values)
 
 
-def compare(sides: list[Tables], dim: int, zipf: bool) -> tuple[object, ...]:
+def compare(sides: list[ShardedTables], dim: int, zipf: bool) -> tuple[object, ...]:
     random, times_ns = np.random.default_rng(0), [[] for _ in sides]
     for step in range(ROUNDS + 1):
         values = np.concatenate([Shape(rows, zipf=zipf).draw(random, BATCH * IDS) for rows in ROWS])
-        ids, gradient = Ids(np.full((26, BATCH), IDS, np.int32), values, np.empty(0)), torch.randn(BATCH, 26 * dim)
+        ids, gradient = IdBatch(np.full((26, BATCH), IDS, np.int32), values, np.empty(0)), torch.randn(BATCH, 26 * dim)
         for tables, taken_ns in zip(sides, times_ns, strict=True):
-            output = tables.look_up(tables.send(ids), BATCH, step).output
+            output = tables.look_up(tables.start_input_dist(ids), BATCH, step, StepMonitor()).output
             began_at = time.perf_counter()
             output.backward(gradient)
             taken_ns.append((time.perf_counter() - began_at) * 1e9 / len(values))
-    ours, *theirs = (tables.copy(tables.held["t0"])["weight"] for tables in sides)
+    ours, *theirs = (tables.shards.read(tables.shards.held["t0"])["weight"] for tables in sides)
     np.testing.assert_allclose([ours] * len(theirs), theirs, atol=1e-5)
     ours_ns, *theirs_ns = (taken_ns[1:] for taken_ns in times_ns)
     cells = [f"{spread(ns, 'ns')}: {statistics.median(ns) / statistics.median(ours_ns):.1f} times" for ns in theirs_ns]

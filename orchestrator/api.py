@@ -30,7 +30,7 @@ def plan(
     job: JobLike, workers: Workers = None, cluster: Place | None = None, overrides: Overrides = None
 ) -> dict[str, Any]:
     """The dry run, as `plan --json` prints it. `cluster` is a Ray launcher file."""
-    from orchestrator.driver.dry_run import dry_run
+    from orchestrator.sizing.dry_run import dry_run
 
     name = Path("job" if isinstance(job, Mapping) else _text(job))
     return dry_run(name, _loaded(job, workers, overrides), None if cluster is None else Path(cluster))
@@ -45,17 +45,19 @@ def train(
     It uses the Ray that this process has joined, or else the one at `address` or `RAY_ADDRESS`, or else a private one.
     """
     loaded = _loaded(job, workers, overrides)
-    from orchestrator.driver import cluster, progress, run
+    from orchestrator.cluster import connection
+    from orchestrator.driver import run
+    from orchestrator.telemetry import progress
 
     console = progress.stderr_console()
-    return run.train(loaded, _text(run_dir), partial(cluster.ray_group, address), console)
+    return run.train(loaded, _text(run_dir), partial(connection.ray_backend, address), console)
 
 
 @names_arguments
 def report(run: Place) -> str:
     """A page about a running or finished job, as HTML."""
-    from orchestrator.serving.report import report as page_of
     from orchestrator.store import open_store
+    from orchestrator.telemetry.report import report as page_of
 
     return page_of(open_store(_text(run)))
 
@@ -121,8 +123,8 @@ def export(
     format: Literal["safetensors", "dcp"] = "safetensors",
 ) -> dict[str, Any]:
     """Write a checkpoint as one whole model. Returns its `step` and `bytes`, and what quantizing saved and cost."""
-    from orchestrator.serving.export import Choice
-    from orchestrator.serving.shipping import ship
+    from orchestrator.checkpoint.history import Choice
+    from orchestrator.serving.export_command import ship
     from orchestrator.store import open_store
 
     data = None if eval_data is None else _text(eval_data)
@@ -165,7 +167,7 @@ def _scoring(
     address: str | None,
     workers: int | None,
 ) -> "Scoring":
-    from orchestrator.serving.export import Choice
+    from orchestrator.checkpoint.history import Choice
     from orchestrator.serving.scoring import Scoring, in_this_process
 
     address = address or (None if workers else os.environ.get("RAY_ADDRESS"))
@@ -173,7 +175,7 @@ def _scoring(
         raise UserError("Give an address, to use all of a cluster's CPUs, or a number of workers on this machine.")
     start_workers = in_this_process
     if address or (workers or 1) > 1:
-        from orchestrator.driver.cluster import ray_tasks
+        from orchestrator.cluster.connection import ray_tasks
 
         start_workers = partial(ray_tasks, address or "local", workers or 1)
     return Scoring(

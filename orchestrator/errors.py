@@ -48,3 +48,7 @@ def suggest(name: str, known: Iterable[str], plural: str) -> str:
         return f"Did you mean {by_lower[close[0]]}?"
     names = list(by_lower.values())
     return f"The {plural} are: {', '.join(names[:40])}{', ...' if names[40:] else ''}."
+
+
+class StoppedError(Exception):
+    """A request to stop came while there was nothing to save. The run ends at once, and that is no failure."""

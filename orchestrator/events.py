@@ -7,6 +7,8 @@ from typing import Any
 from orchestrator.store import Store
 
 KEY = "events.jsonl"
+#: The file that holds the result of a finished run.
+RESULT_KEY = "result.json"
 Event = dict[str, Any]
 
 

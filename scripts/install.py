@@ -67,7 +67,7 @@ def main() -> None:
     pip("install", "--no-warn-conflicts", *(name for name in wanted if name != torchrec), *TORCHREC_NEEDS)
     pip("install", "--no-deps", torchrec)
     # The imports compile the kernels into numba's cache, so that no worker has to.
-    kernels = ["embeddings.kernel", "embeddings.row_cache", "serving.model", "cli", "driver.run"]
+    kernels = ["embeddings.backends.cpu_kernel", "embeddings.storage.row_cache", "serving.model", "cli", "driver.run"]
     # fbgemm's CUDA build does not load where an image is built.
     kernels += ["worker.worker"] * (options.build == "cpu" or has_nvidia_driver())
     run("-c", f"import {', '.join(f'orchestrator.{name}' for name in kernels)}")

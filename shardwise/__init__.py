@@ -7,8 +7,8 @@ from orchestrator.api import evaluate, export, load, plan, predict, report, trai
 from orchestrator.errors import ShardwiseError, UserError
 
 if TYPE_CHECKING:
+    from orchestrator.rows.client import Handle, RowStore, TableInfo
     from orchestrator.serving.model import Model
-    from orchestrator.serving.rows import Handle, RowStore, TableInfo
 
 __all__ = [
     "Handle",
@@ -25,10 +25,10 @@ __all__ = [
     "report",
     "train",
 ]
-_HOMES = {"Model": "model", "Handle": "rows", "RowStore": "rows", "TableInfo": "rows"}
+_HOMES = {"Model": "serving.model", "Handle": "rows.client", "RowStore": "rows.client", "TableInfo": "rows.client"}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'shardwise' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"orchestrator.serving.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"orchestrator.{_HOMES[name]}"), name)

@@ -13,7 +13,7 @@ import pytest
 from orchestrator.embeddings.builds import mismatch
 from orchestrator.errors import DivergedError, UserError
 from orchestrator.serving.export import export
-from tests.support.forked import forked_group
+from tests.support.forked import forked_backend
 from tests.support.runs import assert_same, clicks, shardwise
 
 
@@ -99,7 +99,7 @@ def test_a_changed_job_is_refused_with_the_difference_and_nothing_is_touched(cas
 def test_a_run_folder_that_a_worker_cannot_see(case):
     @contextmanager
     def elsewhere(job):
-        with forked_group(job) as group:
+        with forked_backend(job) as group:
             group.brief = lambda work: setattr(group, "work", replace(work, run_dir=str(case.folder / "local-disk")))
             yield group
 

@@ -14,10 +14,10 @@ from safetensors.numpy import load_file
 from orchestrator.checkpoint.history import History
 from orchestrator.checkpoint.manifest import _checksum, manifest_key, read_manifest, saved_steps
 from orchestrator.checkpoint.reader import damage_in, files_of
-from orchestrator.driver import cadence, policy
-from orchestrator.embeddings import marks
-from orchestrator.embeddings.arena import Arena
-from orchestrator.embeddings.undo import UndoLog
+from orchestrator.driver import checkpoint_schedule, replicas
+from orchestrator.embeddings.storage.arena import Arena
+from orchestrator.embeddings.tracking import dirty_bits
+from orchestrator.embeddings.tracking.undo_log import UndoLog
 from orchestrator.errors import ShardwiseError, UserError
 from orchestrator.job.schema import Checkpoint
 from orchestrator.store.folder import FolderStore
@@ -244,7 +244,7 @@ def test_survivors_go_back_without_reading_their_rows(tmp_path):
         (2, [{"rank": 1}, {"rank": 0, "do": "outlast"}], 12, "peers"),
         ("1:2", [{"rank": 0}], 12, "peers"),
         (3, [{"rank": 0}, {"rank": 1}], 10, "storage"),
-        (3, [{"rank": 2}, {"in": "rewind", "step": 12}], 10, "storage"),
+        (3, [{"rank": 2}, {"in": "roll_back", "step": 12}], 10, "storage"),
     ],
     ids=["one-of-3", "survivor-in-mid-step", "one-of-2", "both-copies", "during-the-rescue"],
 )
@@ -257,15 +257,17 @@ def test_peer_memory_costs_only_the_steps_since_its_commit(tmp_path, workers, fa
 
 
 @pytest.mark.parametrize("nodes", ["ab", "aabb", "abab", "aabbc", "aaabbcc"])
-def test_a_guardian_is_on_another_node(nodes):
-    found = policy.guardians(nodes)
+def test_a_replica_is_on_another_node(nodes):
+    found = replicas.replica_ranks(nodes)
     assert sorted(found) == list(range(len(nodes)))
-    assert all(nodes[guardian] != node for guardian, node in zip(found, nodes, strict=True))
+    assert all(nodes[replica] != node for replica, node in zip(found, nodes, strict=True))
 
 
 def test_the_default_cadence_follows_the_cost_and_seconds_count_too():
     def due(age_s, cost_s, **settings):
-        return cadence.due(Checkpoint(**settings), 7, cadence.Since(5, age_s, cost_s, 0, None))
+        return checkpoint_schedule.due(
+            Checkpoint(**settings), 7, checkpoint_schedule.LastSave(5, age_s, cost_s, 0, None)
+        )
 
     assert [due(9, 0), due(11, 0), due(33, 1), due(100, 1)] == ["no", "now", "no", "now"]
     assert [due(2, 9, every_s=3), due(3, 9, every_s=3), due(99, 0, every_steps=10)] == ["no", "now", "no"]
@@ -275,26 +277,26 @@ def test_marks_on_a_device_agree_with_those_on_the_host():
     torch.manual_seed(0)
     host, ids = torch.randint(16, (200,), dtype=torch.uint8), torch.randint(200, (150,))
     device = host.clone()
-    assert set(marks.first_touches(host, ids).tolist()) <= set(
-        marks.first_touches_on_device(device, ids.unique()).tolist()
+    assert set(dirty_bits.mark_changed(host, ids).tolist()) <= set(
+        dirty_bits.mark_changed_on_device(device, ids.unique()).tolist()
     )
-    assert np.array_equal(marks.sweep(host, 1, 9, 8), marks.sweep_on_device(device, 1, 9, 8))
+    assert np.array_equal(dirty_bits.sweep(host, 1, 9, 8), dirty_bits.sweep_on_device(device, 1, 9, 8))
     assert torch.equal(host, device)
 
 
 def test_the_undo_log_of_a_device_rewinds_rows_that_it_recorded_at_every_step():
     arena, held = Arena([TableSpec("t", 9, 4, "sgd")]), Rows("t", 0, 9)
     log, weight = UndoLog({"t": held}, 10**6), torch.from_numpy(arena.view(held)["weight"])
-    log.open_point(0)
+    log.add_savepoint(0)
     for ids in torch.tensor([[1, 2, 2], [2, 1, 5]]):
         log.record(
             "t",
-            fresh := marks.first_touches_on_device(torch.zeros(9, dtype=torch.uint8), ids),
+            fresh := dirty_bits.mark_changed_on_device(torch.zeros(9, dtype=torch.uint8), ids),
             fresh,
             {"weight": weight},
         )
         weight[ids] += 1
-    log.rewind(0, arena)
+    log.roll_back(0, arena)
     assert not weight.any()
 
 

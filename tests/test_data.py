@@ -10,12 +10,12 @@ import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 
+from orchestrator.checkpoint.initial_rows import seeded
 from orchestrator.data import cache, columns, pieces, statistics
 from orchestrator.data.batches import read_batches
 from orchestrator.data.files import find_files
-from orchestrator.data.order import Order
+from orchestrator.data.order import SampleOrder
 from orchestrator.data.sources import open_sources
-from orchestrator.embeddings.initial import seeded
 from orchestrator.errors import ShardwiseError
 from planner.specs import TableSpec
 from tests.support.reference import Reference
@@ -68,8 +68,8 @@ def test_missing_ids_make_empty_bags():
 
 
 def test_the_order_and_the_first_weights_are_fixed_for_ever():
-    assert Order(range(1000), 4, 7).rows_at(1, np.arange(4)).tolist() == [727, 29, 453, 724]
-    assert Order(range(10**9), 2, 7).rows_at(0, np.arange(4)).tolist() == [
+    assert SampleOrder(range(1000), 4, 7).rows_at(1, np.arange(4)).tolist() == [727, 29, 453, 724]
+    assert SampleOrder(range(10**9), 2, 7).rows_at(0, np.arange(4)).tolist() == [
         262420160,
         22643328,
         262420161,
@@ -81,12 +81,12 @@ def test_the_order_and_the_first_weights_are_fixed_for_ever():
 
 @given(st.integers(1, 3000) | st.integers(2**19, 2**19 + 50), st.integers(1, 700), st.integers(0, 2**63 - 1))
 def test_an_epoch_holds_every_row_once(rows, batch, seed):
-    assert np.array_equal(np.sort(Order(range(rows), batch, seed).rows_at(3, np.arange(rows))), np.arange(rows))
+    assert np.array_equal(np.sort(SampleOrder(range(rows), batch, seed).rows_at(3, np.arange(rows))), np.arange(rows))
 
 
 @given(st.integers(1, 200), st.integers(1, 50), st.integers(1, 9), st.integers(0, 500))
 def test_the_workers_shares_make_up_the_step(rows, batch, workers, step):
-    order = Order(range(rows), batch)
+    order = SampleOrder(range(rows), batch)
     shares = [order.share(step, rank, workers) for rank in range(workers)]
     assert [position for share in shares for position in share] == list(order.share(step, 0, 1))
     assert max(map(len, shares)) == -(-order.samples_in(step) // workers)
@@ -94,7 +94,7 @@ def test_the_workers_shares_make_up_the_step(rows, batch, workers, step):
 
 @pytest.mark.parametrize("rows", [50_000, 3 * 10**9])
 def test_every_batch_draws_on_the_whole_data_set(rows):
-    order = Order(range(rows), 2000, 0)
+    order = SampleOrder(range(rows), 2000, 0)
     for step in (0, 1, order.steps_per_epoch // 2):
         tenths = np.bincount(order.rows_at(0, np.array(order.share(step, 0, 1))) * 10 // rows, minlength=10)
         assert 150 < tenths.min() <= tenths.max() < 250
@@ -107,7 +107,7 @@ def test_batches_hold_the_steps_rows_however_the_cache_is_cut(case, monkeypatch)
     split = prepared(case, job)
     assert len(split.dataset.segments) > 5
     for step, batch in enumerate(
-        read_batches(case.store, split, job.data, Order(range(641), 32, 0), range(18, 25), 0, 1, 4), 18
+        read_batches(case.store, split, job.data, SampleOrder(range(641), 32, 0), range(18, 25), 0, 1, 4), 18
     ):
         samples = [reference.samples[number] for number in reference.rows_of(step)]
         wanted = [[reference.bag(s, column)[0] for s in samples] for column in job.columns]
@@ -118,7 +118,7 @@ def test_batches_hold_the_steps_rows_however_the_cache_is_cut(case, monkeypatch)
     for key in case.store.list("cache"):
         case.store.put(key, [b"\xff" * len(case.store.get(key))])
     with pytest.raises(ShardwiseError, match=r"0-0\.records is damaged.*rebuilt from the data"):
-        next(read_batches(case.store, split, job.data, Order(range(641), 32, 0), range(1), 0, 1, 1))
+        next(read_batches(case.store, split, job.data, SampleOrder(range(641), 32, 0), range(1), 0, 1, 1))
 
 
 def test_each_row_group_is_decoded_once_whatever_the_workers(case):

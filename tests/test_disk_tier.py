@@ -12,11 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 
-from orchestrator.driver.dry_run import dry_run
-from orchestrator.embeddings import disk, sharded
-from orchestrator.embeddings.arena import Arena
-from orchestrator.embeddings.row_cache import RowCache
+from orchestrator.embeddings import sharding
+from orchestrator.embeddings.storage import disk
+from orchestrator.embeddings.storage.arena import Arena
+from orchestrator.embeddings.storage.row_cache import RowCache
 from orchestrator.errors import UserError
+from orchestrator.sizing.dry_run import dry_run
 from planner import render
 from planner.advice import explain_no_fit
 from planner.plan import Placement, Plan, Rows
@@ -174,6 +175,6 @@ def test_on_cuda_the_lower_tier_is_the_hosts_memory_under_fbgemms_cache():
     plan = Plan(2, {"a": Placement(10, None, estimate.plan.tables["a"].cached), "b": Placement(10, 1)})
     collection = EmbeddingBagCollection(configs, device=torch.device("meta"))
     kernels = [
-        at.compute_kernel for at in sharded.torchrec_plan(collection, plan, {"a": "a", "b": "b"}, "cuda").values()
+        at.compute_kernel for at in sharding.torchrec_plan(collection, plan, {"a": "a", "b": "b"}, "cuda").values()
     ]
     assert kernels == ["fused_uvm_caching", "fused"]

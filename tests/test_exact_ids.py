@@ -11,13 +11,13 @@ import pytest
 import torch
 
 import shardwise
-from orchestrator.checkpoint.history import History
+from orchestrator.checkpoint.history import Choice, History
 from orchestrator.checkpoint.manifest import DamagedError
 from orchestrator.data import sources, vocabulary
-from orchestrator.driver import exact_ids
-from orchestrator.driver.dry_run import dry_run
 from orchestrator.errors import UserError
-from orchestrator.serving.export import Choice, export
+from orchestrator.prepare import vocabularies
+from orchestrator.serving.export import export
+from orchestrator.sizing.dry_run import dry_run
 from shardwise import RowStore
 from tests.support.reference import Reference
 from tests.support.runs import ROOT, Case, assert_same, clicks
@@ -40,7 +40,7 @@ def test_each_frequent_training_id_has_its_own_row_however_it_was_counted(tmp_pa
     whole, cut = (Case(tmp_path / name, tables=tables, data={"eval_fraction": 0.3}) for name in "ab")
     whole.train(1)
     monkeypatch.setattr(sources, "STRIPE_BYTES", (1, 1))
-    monkeypatch.setattr(exact_ids, "MERGED_ENTRIES", 100)
+    monkeypatch.setattr(vocabularies, "MERGED_ENTRIES", 100)
     cut.train(3, train__max_steps=7)
     cut.train(2)
     ids = mapping(whole)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 
 from orchestrator.errors import ModelError, ShardwiseError
-from tests.support.forked import forked_group
+from tests.support.forked import forked_backend
 from tests.support.reference import expected_weights
 from tests.support.runs import ROOT, Case, assert_same
 
@@ -120,7 +120,7 @@ def test_stop_saves_the_step_and_the_same_command_carries_on(case):
 
 
 def test_a_relu_model_on_real_data_differs_less_through_faults_than_between_seeds(tmp_path, public_data):
-    def auc(name, seed, workers, group=forked_group):
+    def auc(name, seed, workers, group=forked_backend):
         case = Case(tmp_path / name)
         case.file = ROOT / "jobs" / "movietweetings.yaml"
         data = public_data / "movietweetings" / "likes.parquet"
@@ -129,7 +129,7 @@ def test_a_relu_model_on_real_data_differs_less_through_faults_than_between_seed
 
     @contextmanager
     def killing_at_step_200(work):
-        with forked_group(work) as group:
+        with forked_backend(work) as group:
             call = group.call
 
             def kill_then_call(worker, number, method, arguments):

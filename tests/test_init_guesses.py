@@ -24,7 +24,7 @@ ROWS = 3000
 
 
 @dataclass
-class Draft:
+class CheckpointDraft:
     job: Job
     said: str
     #: The job file's comments, as one line.
@@ -43,7 +43,7 @@ def drafted(data, label="y", **text):
     file = data.parent / "job.yaml"
     content, said = draft(str(data), file, {"name": label}, Text(**text))
     file.write_text(content)
-    return Draft(load_job(file, []), said, " ".join(re.findall(r"(?m)^# +(.*)", content)))
+    return CheckpointDraft(load_job(file, []), said, " ".join(re.findall(r"(?m)^# +(.*)", content)))
 
 
 def log(rows=ROWS, **columns):

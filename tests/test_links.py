@@ -8,20 +8,20 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from orchestrator.worker import links, torch_private
-from orchestrator.worker.links import Links
-from orchestrator.worker.protocol import Orders
-from orchestrator.worker.vitals import AbortedError, Vitals
-from tests.support.forked import CONTEXT, FolderBoard
+from orchestrator.worker import process_groups, torch_private
+from orchestrator.worker.process_groups import ProcessGroups
+from orchestrator.worker.protocol import Interrupts
+from orchestrator.worker.status import AbortedError, WorkerStatus
+from tests.support.forked import CONTEXT, FolderRendezvousStore
 
 
 def linked(folder):
-    vitals = Vitals("node")
-    return vitals, Links(FolderBoard(folder), vitals, torch.device("cpu"), "127.0.0.1")
+    status = WorkerStatus("node")
+    return status, ProcessGroups(FolderRendezvousStore(folder), status, torch.device("cpu"), "127.0.0.1")
 
 
 def peer(folder, late_s):
-    links._CONNECT_TIMEOUT = timedelta(seconds=2)
+    process_groups._CONNECT_TIMEOUT = timedelta(seconds=2)
     own = linked(folder)[1]
     own.join(1, 1, 2)
     threading.Event().wait(late_s)
@@ -30,22 +30,22 @@ def peer(folder, late_s):
 
 
 def test_a_meeting_and_a_collective_can_be_aborted_but_never_time_out(tmp_path, monkeypatch):
-    monkeypatch.setattr(links, "_CONNECT_TIMEOUT", timedelta(seconds=2))
+    monkeypatch.setattr(process_groups, "_CONNECT_TIMEOUT", timedelta(seconds=2))
     other = CONTEXT.Process(target=peer, args=(tmp_path, 2.5), daemon=True)
     other.start()
-    vitals, own = linked(tmp_path)
+    status, own = linked(tmp_path)
     try:
-        with pytest.raises(AbortedError), vitals.running(0):
-            threading.Timer(0.2, vitals.obey, [Orders(abort_through=0)]).start()
+        with pytest.raises(AbortedError), status.running(0):
+            threading.Timer(0.2, status.interrupt, [Interrupts(abort_through=0)]).start()
             own.join(0, 0, 2)  # nobody else comes to this one
         own.leave()
-        with vitals.running(1):
+        with status.running(1):
             own.join(1, 0, 2)
             dist.all_reduce(total := torch.ones(1))
             assert total == 2
             assert os.SCHED_BATCH in [os.sched_getscheduler(int(task)) for task in os.listdir("/proc/self/task")]
             pending = dist.all_reduce(total, async_op=True)
-            assert torch_private.shut_gloo_sockets(links._CONNECT_TIMEOUT) == 1
+            assert torch_private.shut_gloo_sockets(process_groups._CONNECT_TIMEOUT) == 1
             with pytest.raises(RuntimeError):
                 pending.wait()
     finally:

@@ -4,7 +4,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 from orchestrator.models.build import build_model, model_class, size_of
 from orchestrator.models.catalog import BUILT_IN, built_in_size
-from orchestrator.worker import score
+from orchestrator.tasks import metrics
 from tests.support.runs import ROOT, Case
 
 
@@ -18,19 +18,19 @@ def test_the_planner_knows_a_built_in_models_size_without_building_it(case, mode
 
 @pytest.mark.parametrize("spread", [3.0, 1e-4, 0.0])
 def test_auc_in_bounded_memory_agrees_with_scikit_learn(monkeypatch, spread):
-    monkeypatch.setattr(score, "_MOST_BINS", 2**14)
+    monkeypatch.setattr(metrics, "_MOST_BINS", 2**14)
     random = np.random.default_rng(0)
     signal = random.normal(size=300_000)
     labels, logits = (
         (signal + random.normal(size=len(signal)) > 1).astype(np.float32),
         np.float32(spread * signal - 1),
     )
-    total = score.Score()
+    total = metrics.BinaryMetrics()
     for share in np.split(np.arange(len(signal)), [0, 10, 200_000]):
-        part = score.Score()
+        part = metrics.BinaryMetrics()
         for batch in np.array_split(share, 50):
             part.add(logits[batch], labels[batch])
-            assert part._entries <= 2 * score._MOST_BINS
+            assert part._entries <= 2 * metrics._MOST_BINS
         total.merge(part)
     assert total.auc == pytest.approx(roc_auc_score(labels, logits), abs=1e-4)
     assert total.logloss == pytest.approx(log_loss(labels, 1 / (1 + np.exp(-np.float64(logits)))))

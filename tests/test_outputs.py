@@ -12,11 +12,11 @@ from typer.testing import CliRunner
 
 import shardwise
 from orchestrator import cli
+from orchestrator.cluster import connection
 from orchestrator.data import vectors
-from orchestrator.driver import cluster
+from orchestrator.parallel import run_locally
 from orchestrator.serving import export, scoring
 from orchestrator.store import FolderStore, open_store
-from orchestrator.tasks import here
 from shardwise import UserError
 from tests.support.runs import ROOT
 from tests.test_s3 import bucket  # noqa: F401 - it is a fixture
@@ -54,7 +54,7 @@ def folder(tmp_path, monkeypatch):
         (tmp_path / name).mkdir()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TMPDIR", str(tmp_path / "scratch"))
-    monkeypatch.setattr(cluster, "ray_tasks", contextmanager(lambda *_: (yield here)))
+    monkeypatch.setattr(connection, "ray_tasks", contextmanager(lambda *_: (yield run_locally)))
     shardwise.export("run", "model", step=12)
     shardwise.load("model")  # This imports torch once, and not in every child.
     (tmp_path / "out.parquet").write_text("earlier")

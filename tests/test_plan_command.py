@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from orchestrator.driver.dry_run import dry_run
 from orchestrator.errors import UserError
 from orchestrator.job.load import load_job
+from orchestrator.sizing.dry_run import dry_run
 from planner import render
 from tests.support.runs import ROOT, Case, shardwise
 

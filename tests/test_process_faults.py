@@ -67,7 +67,7 @@ def test_sigterm_while_ray_starts_stops_the_run(case):
 
 
 def test_sigterm_before_the_folder_is_taken_stops_the_run_too(case, monkeypatch):
-    monkeypatch.setattr("orchestrator.driver.briefing.model_source", lambda _: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr("orchestrator.prepare.run_spec.model_source", lambda _: signal.raise_signal(signal.SIGTERM))
     earlier = signal.signal(signal.SIGTERM, lambda *_: pytest.fail("the run has no handler"))
     try:
         assert case.train(1) is None

@@ -8,20 +8,20 @@ import ray
 import yaml
 from ray.core.generated import autoscaler_pb2
 
-from orchestrator.driver import ray_private
-from orchestrator.driver.group import choose_device
+from orchestrator.cluster import ray_private
+from orchestrator.cluster.actors import choose_device
 from tests.support.nodes import ray_nodes
 from tests.support.runs import ROOT, wait_until
 
 
 def test_board_draining_and_the_choice_of_device():
     with ray_nodes() as cluster, ray.init(cluster.address, log_to_driver=False):
-        board = ray_private.KeyValueBoard("run")
-        board.post("1/a", b"\x00x")
-        board.post("10/a", b"y")
-        assert board.read("1/") == {"1/a": b"\x00x"}
-        board.wipe("1/")
-        assert board.read("") == {"10/a": b"y"}
+        rendezvous = ray_private.RayRendezvousStore("run")
+        rendezvous.post("1/a", b"\x00x")
+        rendezvous.post("10/a", b"y")
+        assert rendezvous.read("1/") == {"1/a": b"\x00x"}
+        rendezvous.wipe("1/")
+        assert rendezvous.read("") == {"10/a": b"y"}
 
         assert choose_device("auto") == "cpu"
         client = ray.experimental.internal_kv.internal_kv_get_gcs_client()

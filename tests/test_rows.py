@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from orchestrator.checkpoint.history import History
 from orchestrator.checkpoint.manifest import saved_points
-from orchestrator.control import desk
+from orchestrator.control import commands
 from shardwise import RowStore, UserError
 from tests.support.nodes import pids_of, status_of
 from tests.support.reference import Reference
@@ -75,7 +75,7 @@ def running(case, workers, **settings):
             wait_until(lambda: run.done() or status_of(case.store)["state"] == "training")
             yield run
         finally:
-            desk.request_stop(case.store)
+            commands.request_stop(case.store)
             run.result()
 
 

@@ -4,9 +4,9 @@ import errno
 
 import pytest
 
-from orchestrator.control import desk as control
+from orchestrator.control import commands as control
 from orchestrator.control import holder
-from orchestrator.control.desk import Desk, FencedError
+from orchestrator.control.lease import FencedError, RunLease
 from orchestrator.errors import ShardwiseError, UserError
 from orchestrator.events import append_event, read_events
 from orchestrator.job.schema import Workers
@@ -51,27 +51,27 @@ def test_a_torn_event_does_not_spoil_the_log(store):
 
 
 def test_a_live_driver_is_left_alone_and_hears_requests(store):
-    desk = Desk(store, LIMITS)
-    with desk.attended():
+    lease = RunLease(store, LIMITS)
+    with lease.held():
         with pytest.raises(UserError, match="in use by a running driver"):
-            Desk(store, LIMITS)
+            RunLease(store, LIMITS)
         control.request_resize(store, 2)
         assert control.request_stop(store)
-        wait_until(lambda: (desk.target, desk.stop_requested) == (2, True))
-        desk.publish("stopped", 0, [])
-    after = Desk(store, LIMITS)
-    with after.attended():
+        wait_until(lambda: (lease.target, lease.stop_requested) == (2, True))
+        lease.publish("stopped", 0, [])
+    after = RunLease(store, LIMITS)
+    with after.held():
         assert control.read_status(store)["target"] == 4
         assert not after.stop_requested
 
 
 def test_a_driver_that_was_taken_for_dead_is_fenced_off(store, monkeypatch):
     monkeypatch.setattr(holder, "_SILENT", 4)
-    frozen = Desk(store, LIMITS)
-    Desk(store, LIMITS)
+    frozen = RunLease(store, LIMITS)
+    RunLease(store, LIMITS)
     with pytest.raises(FencedError):
         append_event(frozen.store, "step")
-    with pytest.raises(FencedError), frozen.attended():
+    with pytest.raises(FencedError), frozen.held():
         wait_until(frozen.check)
     assert read_events(store) == []
 
@@ -82,7 +82,7 @@ def test_an_outage_of_the_run_folder_is_said_once_and_so_is_its_end(store):
             raise PermissionError(errno.EACCES, "Permission denied", path)
 
     said = []
-    with Desk(store, LIMITS, warn=said.append).attended():
+    with RunLease(store, LIMITS, warn=said.append).held():
         with intercepting(fault):
             wait_until(lambda: said)
         wait_until(lambda: said[1:])

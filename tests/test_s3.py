@@ -14,7 +14,7 @@ import pytest
 from orchestrator import api
 from orchestrator.store import open_store, s3
 from shardwise import RowStore
-from tests.support.forked import forked_group
+from tests.support.forked import forked_backend
 from tests.support.nodes import driver, free_port, status_of
 from tests.support.reference import expected_weights
 from tests.support.runs import assert_same, shardwise, wait_until
@@ -96,7 +96,7 @@ def test_a_run_with_its_data_and_folder_on_s3_obeys_status_resize_and_stop(bucke
 @contextmanager
 def with_environment(job):
     """Forked workers have the environment of the process that they are forked from, which knew no S3."""
-    with forked_group(job) as group:
+    with forked_backend(job) as group:
         group.environment = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
         yield group
 

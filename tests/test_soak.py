@@ -13,10 +13,10 @@ import numpy as np
 import psutil
 import pytest
 
-from orchestrator.control import desk
-from orchestrator.driver.cluster import ray_group
+from orchestrator.cluster.connection import ray_backend
+from orchestrator.control import commands
 from tests.support import forked
-from tests.support.forked import CONTEXT, forked_group
+from tests.support.forked import CONTEXT, forked_backend
 from tests.support.nodes import driver, pids_of, ray_nodes, status_of
 from tests.support.reference import expected_weights
 from tests.support.runs import Case, assert_same, wait_until
@@ -48,7 +48,7 @@ def torment(case, faults, footprints):
         before = len(case.events(proof))
         if fault == "resize":
             size = chance.choice([other for other in (1, 2, 3, 4) if other != size])
-            desk.request_resize(case.store, size)
+            commands.request_resize(case.store, size)
         else:
             os.kill(chance.choice([pid for pid in pids_of(case.store) if pid != veteran]), fault)
         wait_until(lambda: len(case.events(proof)) > before and settled(size))  # noqa: B023
@@ -61,10 +61,10 @@ def torment(case, faults, footprints):
 @pytest.mark.parametrize(
     ("group", "faults", "peer_steps", "storage"),
     [
-        (forked_group, 200, None, "memory"),
-        (forked_group, 50, 3, "memory"),
-        (forked_group, 40, 3, "disk"),
-        (partial(ray_group, None), 25, None, "memory"),
+        (forked_backend, 200, None, "memory"),
+        (forked_backend, 50, 3, "memory"),
+        (forked_backend, 40, 3, "disk"),
+        (partial(ray_backend, None), 25, None, "memory"),
     ],
     ids=["bare", "peers", "disk", "ray"],
 )
@@ -85,12 +85,12 @@ def test_random_resizes_kills_and_hangs_change_nothing_and_leak_nothing(tmp_path
     def torment_then_stop():
         try:
             wait_until(lambda: status_of(case.store)["state"] != "not yet")
-            desk.request_resize(case.store, 3)
+            commands.request_resize(case.store, 3)
             torment(case, faults, footprints)
         except BaseException as error:
             errors.append(error)
         with suppress(Exception):
-            desk.request_stop(case.store)
+            commands.request_stop(case.store)
 
     tormentor = threading.Thread(target=torment_then_stop, daemon=True)
     tormentor.start()

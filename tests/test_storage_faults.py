@@ -243,7 +243,7 @@ def test_a_run_says_once_that_it_cannot_delete_old_checkpoints(run, capsys):
 def test_an_edit_that_fails_leaves_the_run_finished(run):
     full = OSError(errno.ENOSPC, "No space left on device")
     with (
-        mock.patch("orchestrator.serving.editing.write_layer", side_effect=full),
+        mock.patch("orchestrator.rows.checkpoint_editor.write_layer", side_effect=full),
         pytest.raises(OSError, match="space"),
     ):
         shardwise.RowStore(run.run_dir).write("user", [1], [[1] * 8])

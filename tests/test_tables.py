@@ -11,18 +11,20 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 
-from orchestrator.embeddings import sharded, torchrec_private
-from orchestrator.embeddings.arena import Arena
-from orchestrator.embeddings.features import Ids
-from orchestrator.embeddings.tables import Tables
+from orchestrator.checkpoint.fill import fill
+from orchestrator.embeddings import sharding, torchrec_private
+from orchestrator.embeddings.backends.cuda import CudaBackend
+from orchestrator.embeddings.collection import ShardedTables
+from orchestrator.embeddings.features import IdBatch
+from orchestrator.embeddings.storage.arena import Arena
 from orchestrator.embeddings.torchrec_private import Kernel
 from orchestrator.job.workload import table_specs
-from orchestrator.worker.fill import fill
-from orchestrator.worker.links import Links
-from orchestrator.worker.vitals import Vitals
+from orchestrator.step_monitor import StepMonitor
+from orchestrator.worker.process_groups import ProcessGroups
+from orchestrator.worker.status import WorkerStatus
 from planner.plan import Placement, Plan, Rows
 from planner.specs import TableSpec
-from tests.support.forked import CONTEXT, FolderBoard
+from tests.support.forked import CONTEXT, FolderRendezvousStore
 from tests.support.reference import Reference
 from tests.support.runs import assert_same, wait_until
 from tests.test_optimizers_and_features import OPTIMIZERS
@@ -45,13 +47,15 @@ def stepped(job, staged):
     for rows in plan.held_by(0).values():
         fill(None, 0, arena.tables, [rows], arena.put)
     for _ in range(2):
-        tables = Tables(job, plan, arena, CPU, staged=staged)
-        lookup = tables.look_up(tables.send(Ids(np.ones((5, 2), np.int32), np.arange(10) % 2, None)), 2, 0)
-        sum((embedding - 1).square().sum() for embedding in lookup.leaves.values()).backward()
-        tables.update(lookup)
-        tables.hand_back()
+        tables = ShardedTables(job, plan, arena, CPU, backend=CudaBackend(job, plan, arena, CPU) if staged else None)
+        lookup = tables.look_up(
+            tables.start_input_dist(IdBatch(np.ones((5, 2), np.int32), np.arange(10) % 2, None)), 2, 0, StepMonitor()
+        )
+        sum((embedding - 1).square().sum() for embedding in lookup.embeddings.values()).backward()
+        tables.update(lookup, StepMonitor())
+        tables.shards.return_to_arena()
         rows = plan.held_by(0)["user"]
-        assert np.shares_memory(tables._parts["user"]["weight"].numpy(), arena.view(rows)["weight"]) != staged
+        assert np.shares_memory(tables.shards["user"].parts["weight"].numpy(), arena.view(rows)["weight"]) != staged
     return {name: arena.padded(rows) for name, rows in plan.held_by(0).items()}
 
 
@@ -68,7 +72,7 @@ def test_on_cuda_every_rank_uses_its_own_first_gpu_and_the_fused_kernel():
     configs = [EmbeddingBagConfig(name=name, num_embeddings=10, embedding_dim=4) for name in "ab"]
     plan = Plan(3, {"a": Placement(10, None), "b": Placement(10, 2)})
     collection = EmbeddingBagCollection(configs, device=torch.device("meta"))
-    for name, theirs in sharded.torchrec_plan(collection, plan, {"a": "a", "b": "b"}, "cuda").items():
+    for name, theirs in sharding.torchrec_plan(collection, plan, {"a": "a", "b": "b"}, "cuda").items():
         assert theirs.compute_kernel == "fused"
         assert [(str(s.placement), s.shard_offsets[0], s.shard_sizes[0]) for s in theirs.sharding_spec.shards] == [
             (f"rank:{rank}/cuda:0", rows.start, len(rows)) for rank, rows in plan.shards(name).items()
@@ -105,8 +109,8 @@ def test_fbgemm_takes_each_rule_as_a_gpu_would_get_it_and_keeps_the_state_that_w
     rows = plan.held_by(0)["user"]
     for number, values in enumerate(arena.view(rows).values()):
         values[:] = number
-    tables = Tables(job, plan, arena, CPU, staged=True)
-    assert [np.unique(values).tolist() for values in tables.copy(rows).values()] == [
+    tables = ShardedTables(job, plan, arena, CPU, backend=CudaBackend(job, plan, arena, CPU))
+    assert [np.unique(values).tolist() for values in tables.shards.read(rows).values()] == [
         [n] for n in range(len(arena.view(rows)))
     ]
     for update in tables._updates:
@@ -117,12 +121,12 @@ def test_fbgemm_takes_each_rule_as_a_gpu_would_get_it_and_keeps_the_state_that_w
 
 
 def save_as_dtensors(job, plan, rank, folder):
-    links = Links(FolderBoard(folder / "board"), Vitals(""), CPU, "127.0.0.1")
+    links = ProcessGroups(FolderRendezvousStore(folder / "board"), WorkerStatus(""), CPU, "127.0.0.1")
     links.join(0, rank, 2)
     arena = Arena(table_specs(job))
     for rows in plan.held_by(rank).values():
         fill(None, 0, arena.tables, [rows], arena.put)
-    dcp.save(Tables(job, plan, arena, CPU).state_dict(), checkpoint_id=folder / "dcp")
+    dcp.save(ShardedTables(job, plan, arena, CPU).state_dict(), checkpoint_id=folder / "dcp")
 
 
 def test_the_tables_are_dtensors_that_torchs_own_checkpointing_understands(case):

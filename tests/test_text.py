@@ -12,7 +12,7 @@ import pytest
 from orchestrator.data import cache, pieces, sources
 from orchestrator.data.batches import read_batches
 from orchestrator.data.dialect import CRITEO
-from orchestrator.data.order import Order
+from orchestrator.data.order import SampleOrder
 from orchestrator.errors import UserError
 from tests.support.runs import Case, prepared
 
@@ -63,7 +63,7 @@ def records(case, content=None, **settings):
         (case.folder / "data").write_bytes(content.encode() if isinstance(content, str) else content)
     job = case.job(**settings)
     split = prepared(case, job)
-    batch = next(read_batches(case.store, split, job.data, Order(split.rows, 10**6), range(1), 0, 1, 1))
+    batch = next(read_batches(case.store, split, job.data, SampleOrder(split.rows, 10**6), range(1), 0, 1, 1))
     return [array.tolist() for array in (batch.labels, batch.dense, batch.lengths, batch.ids)]
 
 
@@ -235,7 +235,7 @@ def test_the_cache_is_made_once_survives_an_interruption_and_notices_a_change(ca
         done.append(number)
         return real(store, folder, number, *arguments)
 
-    monkeypatch.setattr("orchestrator.driver.preparing.write_stripe", counting)
+    monkeypatch.setattr("orchestrator.prepare.data_cache.write_stripe", counting)
     with pytest.raises(Exception, match="could not be prepared"):
         case.train(1)
     case.train(1)

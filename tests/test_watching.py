@@ -6,7 +6,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import shardwise
 from orchestrator.checkpoint.history import History
 from orchestrator.checkpoint.manifest import saved_steps
-from orchestrator.serving.report import on_one_clock, time_spent_s
+from orchestrator.telemetry.report import on_one_clock, time_spent_s
 from tests.support.reference import expected_weights
 from tests.support.runs import Case, assert_same
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.data.order import Order
+from orchestrator.data.order import SampleOrder
 from orchestrator.job.schema import Job
 from orchestrator.job.workload import table_specs
 
@@ -27,12 +27,15 @@ class _Rank:
         import torch
 
         from benchmarks.peers.stock import Samples, Trainer
-        from orchestrator.embeddings.initial import seeded
+        from orchestrator.checkpoint.initial_rows import seeded
 
         vars(self).pop("_trainer", None)
         gc.collect()
         self._trainer, data = Trainer(job, fill=False), Samples(job)
-        state, order = self._trainer.model.state_dict(), Order(range(samples), job.train.global_batch, job.train.seed)
+        state, order = (
+            self._trainer.model.state_dict(),
+            SampleOrder(range(samples), job.train.global_batch, job.train.seed),
+        )
         for table in table_specs(job):
             for shard in state[f"tables.embedding_bags.{table.name}.weight"].local_shards():
                 shard.tensor.detach().copy_(torch.from_numpy(seeded(table, np.arange(table.rows), 0)["weight"]))

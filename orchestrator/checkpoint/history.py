@@ -103,15 +103,15 @@ class History:
 
     def best(self) -> Manifest:
         """The checkpoint with the best evaluation, as it was evaluated and not as it was edited afterwards."""
-        standing = self.at(None).standing
-        if standing is None:
+        eval_state = self.at(None).eval_state
+        if eval_state is None:
             raise UserError(f"{self.store.location} has no best checkpoint. Train with evaluation.every_steps.")
         for point in self.points():
-            if point.step == standing.best_step:
+            if point.step == eval_state.best_step:
                 manifest = self.at(*point)
-                if manifest.standing and manifest.standing.step == manifest.step:
+                if manifest.eval_state and manifest.eval_state.step == manifest.step:
                     return manifest
-        return self.at(standing.best_step)
+        return self.at(eval_state.best_step)
 
     def use(self, choice: Choice, reader: Callable[[Manifest], Result]) -> Result:
         """Call `reader` with the chosen checkpoint, which a running job keeps meanwhile.

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
 import xxhash
@@ -38,7 +39,7 @@ class DamagedError(ShardwiseError):
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, populate_by_name=True)
 
 
 class File(Record):
@@ -90,7 +91,7 @@ class Origin(Record):
     text: Text | None = None
 
 
-class Standing(Record):
+class EvalState(Record):
     """What a run's evaluations have shown so far."""
 
     #: Stands for the metric and the evaluation data. With others, the comparison starts anew.
@@ -127,7 +128,7 @@ class Manifest(Record):
     deltas: tuple[Layer, ...]
     #: The latest requests to change rows that it includes, so that none is carried out twice.
     requests: tuple[str, ...] = ()
-    standing: Standing | None = None
+    eval_state: EvalState | None = Field(default=None, alias="standing")
 
     @property
     def point(self) -> Point:
@@ -152,8 +153,16 @@ class Manifest(Record):
         return any(layer.listing.folder == folder for layer in self.layers)
 
     def dumps(self) -> bytes:
-        content = json.loads(self.model_dump_json())
+        content = json.loads(self.model_dump_json(by_alias=True))
         return json.dumps({"version": VERSION, "checksum": _checksum(content), "checkpoint": content}).encode()
+
+
+@dataclass(frozen=True)
+class CheckpointRef:
+    """A checkpoint with the location of its run folder, which may be another run's."""
+
+    location: str
+    manifest: Manifest
 
 
 def _checksum(content: Any) -> str:

@@ -16,6 +16,8 @@ from orchestrator.checkpoint.manifest import (
     FOLDER,
     LISTING_NAME,
     DamagedError,
+    File,
+    Layer,
     Manifest,
     Point,
     manifest_key,
@@ -61,11 +63,11 @@ def to_keep(manifests: Sequence[Manifest], keep: int, only_edits: bool) -> list[
     last_of_step = {manifest.step: manifest.point for manifest in manifests}
     first_of_step = {manifest.step: manifest.point for manifest in reversed(manifests)}
     newest_steps = sorted(last_of_step)[-keep:]
-    standing = manifests[-1].standing
+    eval_state = manifests[-1].eval_state
     kept: list[Manifest] = []
     for manifest in reversed(manifests):
         is_first_or_last = manifest.point in (first_of_step[manifest.step], last_of_step[manifest.step])
-        is_best = standing is not None and standing.best_step == manifest.step
+        is_best = eval_state is not None and eval_state.best_step == manifest.step
         step_is_kept = only_edits or is_best or manifest.step in newest_steps
         bases = {one.base for one in kept if one.base}
         is_on_second_base = len(bases) == 1 and manifest.base is not None and manifest.base not in bases
@@ -105,6 +107,10 @@ class Retention:
         folder = writer.new_folder(step)
         self._own_folders.add(folder)
         return folder
+
+    def write_layer(self, folder: str, files: Sequence[File]) -> Layer:
+        """Finish a folder by listing its rows files."""
+        return writer.write_layer(self._store, folder, files)
 
     def commit(self, manifest: Manifest) -> None:
         try:

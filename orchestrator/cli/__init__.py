@@ -97,7 +97,7 @@ def calibrate(
     cpus: Annotated[int, typer.Option(min=1, help="For one worker, as workers.cpus.")] = 1,
 ) -> None:
     """Measure this machine, or a cluster, for the planner. Takes under a minute."""
-    from orchestrator.driver.calibrate import calibrate as measure
+    from orchestrator.sizing.calibrate import calibrate as measure
     from orchestrator.store.output import check_writable
 
     check_writable(output)
@@ -130,7 +130,7 @@ def train(
 @app.command()
 def status(run: Run, as_json: AsJson = False) -> None:
     """Show a run's state, step and workers."""
-    from orchestrator.control.desk import read_status
+    from orchestrator.control.commands import read_status
     from orchestrator.store import open_store
 
     found = read_status(open_store(run))
@@ -147,7 +147,7 @@ def status(run: Run, as_json: AsJson = False) -> None:
 @app.command()
 def resize(run: Run, workers: Annotated[int, typer.Argument(metavar="N")]) -> None:
     """Set the number of workers that a running job aims for, inside its range."""
-    from orchestrator.control.desk import request_resize
+    from orchestrator.control.commands import request_resize
     from orchestrator.store import open_store
 
     holder = request_resize(open_store(run), workers)
@@ -165,7 +165,7 @@ def stop(
     ] = False,
 ) -> None:
     """Have a running job finish its step, save and exit."""
-    from orchestrator.control.desk import request_stop, take_from_silent_driver
+    from orchestrator.control.commands import request_stop, take_from_silent_driver
     from orchestrator.store import open_store
 
     store = open_store(run)

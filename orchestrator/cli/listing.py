@@ -15,7 +15,7 @@ def list_checkpoints(store: Store, verify: bool) -> None:
         raise UserError(f"{store.location} holds no checkpoint. Give the --run-dir of a run that has saved.")
     best_step = None
     with suppress(DamagedError):
-        best_step = (standing := read_manifest(store, *points[-1]).standing) and standing.best_step
+        best_step = (eval_state := read_manifest(store, *points[-1]).eval_state) and eval_state.best_step
     for point in points:
         try:
             manifest = read_manifest(store, *point)

@@ -10,7 +10,7 @@ from orchestrator.cli.options import AsJson, Edit, Run, Step
 from orchestrator.errors import UserError
 
 if TYPE_CHECKING:
-    from orchestrator.serving.rows import RowStore
+    from orchestrator.rows.client import RowStore
 
 app = typer.Typer(help="Read and change rows by key, in a checkpoint or a running job.", no_args_is_help=True)
 
@@ -93,7 +93,7 @@ def load(
 
 
 def _open(run: str, step: int | None = None, edit: int | None = None) -> "RowStore":
-    from orchestrator.serving.rows import RowStore
+    from orchestrator.rows.client import RowStore
 
     return RowStore(run, step, edit)
 

@@ -1,1 +1,1 @@
-"""How other processes reach a running driver: through the run folder, so from any machine that has it."""
+"""The lease on a run folder, and how other processes reach its holder. All of it goes through the folder itself."""

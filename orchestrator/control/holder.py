@@ -25,7 +25,7 @@ Liveness = Literal["alive", "ended", "gone", "silent"]
 
 
 @dataclass(frozen=True)
-class Holder:
+class LeaseHolder:
     """The driver or editor that claimed a run folder last."""
 
     number: int
@@ -96,7 +96,7 @@ def process_table() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
 
 
-def look(store: Store) -> Holder | None:
+def look(store: Store) -> LeaseHolder | None:
     """Find the newest holder. Clocks differ between machines, so life shows as a status that changes."""
     if (newest := _newest_claim(store)) is None:
         return None
@@ -110,15 +110,15 @@ def look(store: Store) -> Holder | None:
     deadline = time.monotonic() + _SILENT * store.poll_s
     while status["state"] not in ("finished", "stopped", "failed"):
         if status != first:
-            return Holder(number, claim, status, "alive")
+            return LeaseHolder(number, claim, status, "alive")
         is_gone = _is_gone(claim)
         if is_gone or time.monotonic() > deadline:
             if (read_control(store, number, "status") or status) != status:  # it wrote once more meanwhile
                 return look(store)
-            return Holder(number, claim, status, "gone" if is_gone else "silent")
+            return LeaseHolder(number, claim, status, "gone" if is_gone else "silent")
         time.sleep(store.poll_s)
         status = read_control(store, number, "status") or status
-    return Holder(number, claim, status, "ended")
+    return LeaseHolder(number, claim, status, "ended")
 
 
 def _newest_claim(store: Store) -> tuple[int, dict[str, Any]] | None:

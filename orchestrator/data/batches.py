@@ -12,7 +12,7 @@ from orchestrator.data import records, statistics
 from orchestrator.data.cache import CacheReader
 from orchestrator.data.dataset import Split, Statistics
 from orchestrator.data.layout import Layout
-from orchestrator.data.order import Order
+from orchestrator.data.order import SampleOrder
 from orchestrator.job.data import Data
 from orchestrator.store import Store
 
@@ -65,7 +65,7 @@ def as_batch(
 
 
 def read_batches(
-    store: Store, split: Split, data: Data, order: Order, steps: range, rank: int, workers: int, read_ahead: int
+    store: Store, split: Split, data: Data, order: SampleOrder, steps: range, rank: int, workers: int, read_ahead: int
 ) -> Iterator[Batch]:
     """A batch for each of `steps`. The records of `read_ahead` steps are read in one go."""
     reader, layout = CacheReader(store, split.dataset), split.dataset.layout

@@ -17,7 +17,7 @@ _LONGEST_RUN = 64
 
 
 @dataclass(frozen=True)
-class Order:
+class SampleOrder:
     rows: range
     batch: int
     #: None keeps the files' order.

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from orchestrator.data.decode import Skipped, decode
-from orchestrator.data.order import Order
+from orchestrator.data.order import SampleOrder
 from orchestrator.data.pieces import sample_pieces
 from orchestrator.data.sources import Sources, estimated_rows
 from orchestrator.job.schema import Job
@@ -78,4 +78,4 @@ def _with_load(
 def read_ahead_steps(workload: Workload, rows: int) -> int:
     values = workload.input_floats + sum(table.ids_per_sample + table.bags_per_sample for table in workload.tables)
     fitting_steps = int(_READ_AHEAD_BYTES // (4 * workload.global_batch * values))
-    return max(1, min(Order(range(rows), workload.global_batch).run_length, fitting_steps))
+    return max(1, min(SampleOrder(range(rows), workload.global_batch).run_length, fitting_steps))

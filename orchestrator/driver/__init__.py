@@ -1,4 +1,5 @@
-"""The driver: it owns membership, plans and checkpoints, and is off the path of a step.
+"""The driver: the process that `shardwise train` starts. It owns the workers, the plan and the commits of checkpoints.
 
-`policy` decides, `controller` acts, `roster` keeps track of the workers, and `group` speaks to Ray.
+It sends no message for a step. `run` sets a run up, `policy` decides what to do next, and `controller` does it.
+`worker_pool` starts, watches and replaces workers, and is where a dead one is noticed. `resharder` conducts a resize.
 """

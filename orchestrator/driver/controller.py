@@ -1,30 +1,32 @@
-"""The one state machine: ask the policy what to do, do it, and fall back when the group fails."""
+"""The driver's main loop: ask the policy what to do, do it, and recover when the group fails."""
 
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from orchestrator.checkpoint.manifest import DamagedError
-from orchestrator.control.desk import Desk
+from orchestrator.cluster.backend import ClusterBackend
+from orchestrator.control.lease import RunLease
 from orchestrator.data.cache import CacheDamagedError
 from orchestrator.driver import policy
-from orchestrator.driver.clerk import Clerk
-from orchestrator.driver.journal import Journal
-from orchestrator.driver.judge import Judge
-from orchestrator.driver.messages import Group
+from orchestrator.driver.checkpoint_coordinator import CheckpointCoordinator
+from orchestrator.driver.early_stopping import EarlyStopping
+from orchestrator.driver.failure_budget import FailureBudget
+from orchestrator.driver.live_rows import LiveRows
 from orchestrator.driver.planning import Planning
-from orchestrator.driver.policy import Decision, Ids
-from orchestrator.driver.roster import LOST_CONNECTION, GroupFailedError, Roster
-from orchestrator.driver.saver import Saver
-from orchestrator.driver.seating import Seating
-from orchestrator.driver.stop_signals import StoppedError
-from orchestrator.errors import ShardwiseError, UserError
-from orchestrator.worker.protocol import Assignment, Pulse
-from orchestrator.worker.score import summarize
+from orchestrator.driver.policy import Decision, WorkerIds
+from orchestrator.driver.resharder import Resharder
+from orchestrator.driver.restore_point import RestorePoint
+from orchestrator.driver.worker_pool import LOST_CONNECTION, GroupFailedError, WorkerPool
+from orchestrator.errors import ShardwiseError, StoppedError, UserError
+from orchestrator.rows.request_handler import RowRequestHandler
+from orchestrator.tasks.metrics import summarize
+from orchestrator.telemetry.event_logger import EventLogger
+from orchestrator.worker.protocol import Heartbeat, TrainContext
 from planner.units import counted
 
-#: What `status` shows during each call.
-_STATES = {
+#: The state that `shardwise status` shows during each call to the workers.
+_STATE_DURING = {
     "train": "training",
     "save": "training",
     "read_rows": "training",
@@ -37,283 +39,341 @@ _STATES = {
 class Controller:
     def __init__(
         self,
-        work: Assignment,
+        context: TrainContext,
+        backend: ClusterBackend,
+        lease: RunLease,
         planning: Planning,
-        saver: Saver,
-        clerk: Clerk,
-        group: Group,
-        desk: Desk,
-        journal: Journal,
+        restore_point: RestorePoint,
+        checkpoints: CheckpointCoordinator,
+        row_requests: RowRequestHandler,
+        events: EventLogger,
         rebuild_cache: Callable[[CacheDamagedError], None],
     ) -> None:
+        self._context = context
+        self._limits = context.job.workers
+        self._now = backend.now
+        self._lease = lease
+        self._planning = planning
+        self._restore_point = restore_point
+        self._checkpoints = checkpoints
+        self._row_requests = row_requests
+        self._events = events
         self._rebuild_cache = rebuild_cache
-        self._cache_damage: CacheDamagedError | None = None
-        self._work, self._limits, self._planning, self._saver = work, work.job.workers, planning, saver
-        self._now, self._clerk, self._desk, self._journal = group.now, clerk, desk, journal
-        self._roster = Roster(group, self._limits, self._on_pulse)
-        self._seating, self._judge = Seating(work, planning, self._roster, self._call), Judge(work)
-        #: Steps finished by the present or last group, and the most that any group has.
-        self._step = self._furthest = saver.start()[1]
-        self._stepped_at = self._alone_since = self._now()
-        self._failures = self._commits_seen = 0
+        self._pool = WorkerPool(backend, self._limits, self._on_heartbeat)
+        self._resharder = Resharder(context, planning, self._pool, self._call, backend.clear_rendezvous)
+        self._early_stopping = EarlyStopping(context)
+        self._failures = FailureBudget(self._limits.max_failures, restore_point.step)
+        #: The steps that the present group has finished, or the last one if there is none.
+        self._step = restore_point.step
+        self._stepped_at = self._now()
+        self._without_group_since = self._now()
 
     def run(self) -> dict[str, Any] | None:
-        """The run's result, or None when it was stopped."""
+        """Returns the run's result, or None when it was stopped."""
+        cache_damage: CacheDamagedError | None = None
         while True:
             try:
-                self._repair_cache()
-                self._tend()
-                if (decision := self._decide()).action == "finish":
+                if cache_damage:
+                    self._repair_cache(cache_damage)
+                    cache_damage = None
+                self._poll_everything()
+                decision = self._decide()
+                if decision.action == "finish":
                     return self._finish()
                 if decision.action == "stop":
                     break
                 self._carry_out(decision)
             except GroupFailedError as failure:
-                self._fall_back(str(failure))
+                self._on_group_failed(str(failure))
             except DamagedError as damage:
-                self._disband()
-                self._saver.reject(damage)
+                self._on_checkpoint_damaged(damage)
             except CacheDamagedError as damage:
-                self._cache_damage = damage
+                cache_damage = damage
             except StoppedError:
                 break
-        if self._roster.refusal:
-            raise self._roster.refusal
-        self._journal.stopped(self._saver.checkpoint.step if self._saver.checkpoint else None)
+        if self._pool.warm_up_error:
+            raise self._pool.warm_up_error
+        checkpoint = self._restore_point.checkpoint
+        self._events.stopped(checkpoint.step if checkpoint else None)
         return None
+
+    # Deciding.
+
+    def _decide(self) -> Decision:
+        pool = self._pool
+        has_unsaved_evaluation = self._early_stopping.is_newer_than(self._restore_point.checkpoint)
+        situation = policy.Situation(
+            members=pool.members,
+            draining=pool.draining() & set(pool.members),
+            idle=pool.idle_workers(),
+            warming=pool.warming_count(),
+            target=self._target_workers(),
+            minimum=self._limits.min,
+            recent_node_losses=pool.nodes.recent_losses(),
+            stop_requested=self._lease.stop_requested or pool.warm_up_error is not None,
+            started=self._resharder.current is not None,
+            finished=self._is_finished,
+            saved=self._is_saved,
+            saving=self._checkpoints.is_saving,
+            save_due=self._checkpoints.due(self._step),
+            has_row_requests=self._row_requests.has_requests(),
+            evaluation_due=self._early_stopping.is_due(self._step),
+            must_save=bool(self._row_requests.unsaved_requests) or has_unsaved_evaluation,
+        )
+        return policy.decide(situation, self._resharder.fits)
+
+    def _target_workers(self) -> int:
+        """The requested worker count, raised to the maximum if the model would not fit and no group is running."""
+        requested = self._lease.target
+        if self._pool.members:
+            return requested
+        warm = tuple(worker for worker, one in self._pool.workers.items() if one.info)[:requested]
+        return requested if len(warm) < requested or self._resharder.fits(warm) else self._limits.max
+
+    @property
+    def _is_saved(self) -> bool:
+        checkpoint = self._restore_point.checkpoint
+        return checkpoint is not None and checkpoint.step == self._step
+
+    @property
+    def _is_finished(self) -> bool:
+        return self._step >= self._context.last_step or self._early_stopping.should_stop
+
+    # The actions.
 
     def _carry_out(self, decision: Decision) -> None:
         match decision.action:
             case "train":
                 self._train()
             case "evaluate":
-                self._judge.take(self._step, self._evaluate())
-            case "serve":
-                self._serve()
+                self._early_stopping.add(self._step, self._evaluate())
+            case "serve_rows":
+                self._serve_rows()
             case "save":
                 self._save()
-            case "flush":
-                self._flush()
+            case "wait_for_save":
+                self._wait_for_save()
             case "resize":
                 self._resize(decision.workers)
             case "restore":
                 self._restore(decision.workers)
-            case "release":
-                self._journal.say("Too few workers are staying. The run is saved, and waits for more.")
-                self._disband()
-            case "wait":
-                self._wait()
-
-    def _decide(self) -> Decision:
-        roster, saver = self._roster, self._saver
-        situation = policy.Situation(
-            members=roster.members,
-            draining=roster.draining() & set(roster.members),
-            spares=roster.spares(),
-            warming=roster.warming(),
-            target=self._target,
-            minimum=self._limits.min,
-            recent_node_losses=roster.recent_node_losses(),
-            stop_requested=self._desk.stop_requested or roster.refusal is not None,
-            started=self._seating.seated is not None,
-            finished=self._finished,
-            saved=self._saved,
-            saving=saver.in_flight,
-            save_due=saver.due(self._step),
-            asked=self._clerk.asked,
-            evaluation_due=self._judge.due(self._step),
-            unsecured=bool(self._clerk.held) or self._judge.unsaved(saver.checkpoint),
-        )
-        return policy.decide(situation, self._seating.fits)
+            case "release_workers":
+                self._events.say("Too few workers are staying. The run is saved, and waits for more.")
+                self._end_group()
+            case "wait_for_workers":
+                self._wait_for_workers()
 
     def _train(self) -> None:
+        """Train until the next save or evaluation by steps, or until the policy calls for something else."""
+
         def halt_if_needed() -> None:
             decision = self._decide()
             if decision.action == "resize":
-                self._seating.plan(decision.workers, self._step)  # while the workers still train
+                self._resharder.plan(decision.workers, self._step)
             if decision.action != "train":
-                self._roster.halt()
+                self._pool.request_halt()
 
-        job = self._work.job
-        periods = filter(None, (job.checkpoint.every_steps, job.evaluation.every_steps))
-        until = min([self._work.last_step, *((self._step // every + 1) * every for every in periods)])
-        stints = self._call("train", dict.fromkeys(self._roster.members, (until,)), halt_if_needed)
-        self._step, self._stepped_at = stints[0].step, self._now()
-        self._journal.trained(stints)
+        job = self._context.job
+        periods = [every for every in (job.checkpoint.every_steps, job.evaluation.every_steps) if every]
+        until = min([self._context.last_step, *((self._step // every + 1) * every for every in periods)])
+        stats = self._call_members("train", (until,), halt_if_needed)
+        self._step = stats[0].step
+        self._stepped_at = self._now()
+        self._events.trained(stats)
 
     def _evaluate(self) -> dict[str, Any]:
         began_at = self._now()
-        metrics = summarize(self._work.job, self._call("evaluate", dict.fromkeys(self._roster.members, ())))
+        metrics = summarize(self._context.job, self._call_members("evaluate", ()))
         self._stepped_at = self._now()
-        self._journal.evaluated(self._step, metrics, self._now() - began_at)
+        self._events.evaluated(self._step, metrics, self._now() - began_at)
         return metrics
 
-    def _serve(self) -> None:
-        assert self._seating.seated is not None
-        self._clerk.serve(self._seating.seated, self._call, self._step, self._saver.checkpoint)
+    def _serve_rows(self) -> None:
+        assert self._resharder.current is not None
+        model = LiveRows(self._resharder.current, self._call)
+        try:
+            self._row_requests.serve(model, self._step, self._restore_point.checkpoint)
+        except OSError as error:  # a write may be half done, and only a recovery undoes that
+            raise GroupFailedError(f"a request for rows could not be read: {error}") from None
 
     def _save(self) -> None:
-        members, began_at = self._roster.members, self._now()
-        last = self._finished or self._desk.stop_requested
-        order = self._saver.begin(
-            self._step, members, self._stepped_at, last, list(self._clerk.held), self._judge.standing
-        )
-        self._call("save", dict.fromkeys(members, (order,)), lambda: self._saver.check_patience(self._now() - began_at))
-        self._saver.set_aside()
-
-    def _flush(self) -> None:
-        """Wait for the save that is in flight, for as long as nothing else is called for."""
         began_at = self._now()
-        while self._decide().action == "flush":
-            self._saver.check_patience(self._now() - began_at)
-            self._saver.check_progress(self._now() - began_at)
-            self._roster.poll(eagerly=True)
-            self._tend()
+        request = self._checkpoints.begin(
+            step=self._step,
+            workers=self._pool.members,
+            halted_at=self._stepped_at,
+            is_last=self._is_finished or self._lease.stop_requested,
+            row_requests=self._row_requests.unsaved_requests,
+            eval_state=self._early_stopping.state,
+        )
+        self._call_members("save", (request,), lambda: self._checkpoints.check_storage(self._now() - began_at))
+        self._checkpoints.end_stall()
 
-    def _resize(self, workers: Ids) -> None:
-        began_at, leavers = self._now(), set(self._roster.members) - set(workers)
-        self._saver.regroup(failed=False)
-        estimate, moved_bytes = self._seating.move(workers, self._step)
+    def _wait_for_save(self) -> None:
+        began_at = self._now()
+        limit_s = self._limits.step_timeout_s
+        while self._decide().action == "wait_for_save":
+            waited_s = self._now() - began_at
+            self._checkpoints.check_storage(waited_s)
+            if waited_s > limit_s:  # the workers are idle, so hang detection would miss a write that never returns
+                raise GroupFailedError(
+                    f"a checkpoint was still being written after {limit_s:g} s (workers.step_timeout_s)"
+                )
+            self._pool.poll(eagerly=True)
+            self._poll_everything()
+
+    def _resize(self, workers: WorkerIds) -> None:
+        began_at = self._now()
+        leaving = set(self._pool.members) - set(workers)
+        self._checkpoints.before_resize()
+        estimate, moved_bytes = self._resharder.resize(workers, self._step)
         self._publish("training")
-        self._journal.resized(self._step, estimate, self._now() - began_at, moved_bytes)
+        self._events.resized(self._step, estimate, self._now() - began_at, moved_bytes)
         self._stepped_at = self._now()
-        for worker in leavers:
-            self._roster.dismiss(worker)
+        for worker in leaving:
+            self._pool.remove(worker)
 
-    def _restore(self, workers: Ids) -> None:
+    def _restore(self, workers: WorkerIds) -> None:
         """Start, resume or recover."""
-        first, (source, step) = self._seating.seated is None, self._saver.start()
-        remembered_from = math.inf if self._saver.went_back else max(step, self._clerk.edited_step + 1)
-        rescued = self._seating.rescue(workers, remembered_from)
-        estimate, step = rescued or (self._seating.load(workers, source, step, step >= remembered_from), step)
-        self._saver.restored(not rescued, step)
-        self._judge.go_back(self._saver.checkpoint)
-        lost_steps, self._step = self._step - step, step
-        self._publish("training")
-        if first:
-            self._journal.started(step, estimate, self._planning.workload, self._roster.profiles(workers)[0])
+        point = self._restore_point
+        is_start = self._resharder.current is None
+        # What workers have in memory is of use only if it is as new as the checkpoint and includes every edit.
+        least_step = math.inf if point.passed_over_damage else max(point.step, self._row_requests.edited_step + 1)
+        from_peers = self._resharder.recover_from_peers(workers, least_step)
+        if from_peers:
+            estimate, step = from_peers
         else:
-            self._journal.recovered(step, estimate, self._now() - self._stepped_at, lost_steps, bool(rescued))
+            step = point.step
+            estimate = self._resharder.restore(workers, point.source, step, may_roll_back=step >= least_step)
+        self._checkpoints.on_restored(step, from_storage=from_peers is None)
+        self._early_stopping.restore(point.checkpoint)
+        lost_steps = self._step - step
+        self._step = step
+        self._publish("training")
+        if is_start:
+            self._events.started(step, estimate, self._planning.workload, self._pool.infos(workers)[0])
+        else:
+            self._events.recovered(step, estimate, self._now() - self._stepped_at, lost_steps, from_peers is not None)
         self._stepped_at = self._now()
 
-    def _wait(self) -> None:
-        ready = self._roster.profiles(tuple(spare.worker for spare in self._roster.spares()))
-        present, waited_s = self._roster.present(), self._now() - self._alone_since
-        if len(ready) >= self._limits.max:
+    def _wait_for_workers(self) -> None:
+        limits = self._limits
+        ready = self._pool.infos(idle.worker for idle in self._pool.idle_workers())
+        present = self._pool.present_count()
+        waited_s = self._now() - self._without_group_since
+        if len(ready) >= limits.max:
             raise UserError(self._planning.why_no_fit(ready))
-        if present > len(ready) and present >= self._limits.min:  # enough are on their way
+        if present > len(ready) and present >= limits.min:  # enough are on their way
             self._publish(None)
-        elif waited_s <= self._limits.wait_s:
+        elif waited_s <= limits.wait_s:
             self._publish("waiting")
-            self._journal.waiting(present, waited_s)
+            self._events.waiting(present, waited_s)
         else:
-            why = self._planning.why_no_fit(ready) if len(ready) >= self._limits.min else "that is below workers.min."
+            why = self._planning.why_no_fit(ready) if len(ready) >= limits.min else "that is below workers.min."
             raise ShardwiseError(
-                f"After {self._limits.wait_s:g} s (workers.wait_s) the run has {counted(len(ready), 'worker')}: {why}\n"
-                f"  Add nodes and run the same command again: it carries on from step {self._saver.start()[1]}."
+                f"After {limits.wait_s:g} s (workers.wait_s) the run has {counted(len(ready), 'worker')}: {why}\n"
+                f"  Add nodes and run the same command again: it carries on from step {self._restore_point.step}."
             )
-        self._roster.poll()
+        self._pool.poll()
 
     def _finish(self) -> dict[str, Any]:
-        result: dict[str, Any] = {"steps": self._step, "samples": self._work.order.samples_before(self._step)}
-        if self._work.eval:
-            result |= (self._judge.metrics_at(self._step) or self._evaluate()) | self._judge.verdict()
-        if self._work.job.data.skip_bad_rows:
-            datasets = {split.dataset for split in (self._work.train, self._work.eval) if split}
+        context = self._context
+        result: dict[str, Any] = {"steps": self._step, "samples": context.order.samples_before(self._step)}
+        if context.eval:
+            result |= self._early_stopping.metrics_at(self._step) or self._evaluate()
+            result |= self._early_stopping.summary()
+        if context.job.data.skip_bad_rows:
+            datasets = {split.dataset for split in (context.train, context.eval) if split}
             result["skipped_rows"] = sum(dataset.skipped_rows for dataset in datasets)
-        self._journal.finished(result)
+        self._events.finished(result)
         return result
 
-    def _fall_back(self, cause: str) -> None:
-        self._disband()
-        # A death is the better explanation for the broken connection that the others report first.
-        deaths, self._roster.mishaps = self._roster.mishaps, []
+    # Failures. Each ends the group, and the policy then decides on a `restore`.
+
+    def _on_group_failed(self, cause: str) -> None:
+        self._end_group()
+        # The survivors' broken connections are reported first, but a death is the better explanation.
+        deaths = self._pool.take_other_losses()
         self._count_failure(deaths[0] if deaths and LOST_CONNECTION in cause else cause)
 
-    def _repair_cache(self) -> None:
-        """Rebuild what a worker found damaged. All workers are replaced, since each may have a copy of the file."""
-        damage = self._cache_damage
-        if damage is None:
-            return
-        self._cache_damage = None
-        for worker in list(self._roster.hires):
-            self._roster.dismiss(worker)
-        self._disband()
-        self._count_failure(str(damage))
-        self._desk.publish("preparing", self._step, [])
-        self._journal.persist(lambda: self._rebuild_cache(damage))
-        self._alone_since = self._now()
+    def _on_checkpoint_damaged(self, damage: DamagedError) -> None:
+        self._end_group()
+        self._events.wait_out_storage(lambda: self._restore_point.pass_over(damage))
 
-    def _disband(self) -> None:
-        self._alone_since = self._now()
-        self._roster.disband()
-        self._saver.tend(self._roster.hires)  # a save that was complete still counts
-        self._clerk.acknowledge(self._saver.checkpoint)
-        self._clerk.held.clear()  # the others are served again
-        self._saver.regroup(failed=True)
+    def _repair_cache(self, damage: CacheDamagedError) -> None:
+        """All workers are replaced, since each may have its own copy of the damaged file."""
+        for worker in list(self._pool.workers):
+            self._pool.remove(worker)
+        self._end_group()
+        self._count_failure(str(damage))
+        self._lease.publish("preparing", self._step, [])
+        self._events.wait_out_storage(lambda: self._rebuild_cache(damage))
+        self._without_group_since = self._now()
+
+    def _end_group(self) -> None:
+        self._without_group_since = self._now()
+        self._pool.abort_group()
+        self._checkpoints.poll(self._pool.workers)  # a save that was complete still counts
+        self._row_requests.acknowledge(self._restore_point.checkpoint)
+        self._row_requests.forget_unsaved()
+        self._checkpoints.on_group_failed()
 
     def _count_failure(self, cause: str) -> None:
-        self._failures = 1 + (self._failures if self._saver.commits == self._commits_seen else 0)
-        self._commits_seen = self._saver.commits
-        self._journal.failed(cause)
-        if self._failures > self._limits.max_failures:
-            raise ShardwiseError(
-                f"Giving up after {counted(self._failures, 'failure')} without progress (workers.max_failures).\n"
-                f"  The last: {cause}\n  The same command carries on from the last checkpoint."
-            )
+        self._events.failed(cause)
+        self._failures.on_failure(cause, self._restore_point.checkpoint)
+
+    # Talking to the workers.
+
+    def _call_members(
+        self, method: str, arguments: tuple[Any, ...], also: Callable[[], None] = lambda: None
+    ) -> list[Any]:
+        return self._call(method, dict.fromkeys(self._pool.members, arguments), also)
 
     def _call(
         self, method: str, arguments: Mapping[int, tuple[Any, ...]], also: Callable[[], None] = lambda: None
     ) -> list[Any]:
+        """Call a method on some workers and wait for their results. `also` is called over and over meanwhile."""
+
         def meanwhile() -> None:
-            self._publish(_STATES.get(method))
-            self._tend()
-            if self._desk.stop_requested and (method == "restore" or (method == "evaluate" and self._saved)):
-                raise StoppedError  # nothing is unsaved
+            self._publish(_STATE_DURING.get(method))
+            self._poll_everything()
+            nothing_is_unsaved = method == "restore" or (method == "evaluate" and self._is_saved)
+            if self._lease.stop_requested and nothing_is_unsaved:
+                raise StoppedError
             also()
 
-        self._publish(_STATES.get(method))
-        return self._roster.run(method, arguments, meanwhile)
+        self._publish(_STATE_DURING.get(method))
+        return self._pool.call(method, arguments, meanwhile)
 
-    def _tend(self) -> None:
-        """What must go on whatever else does."""
-        self._desk.check()
-        self._saver.tend(self._roster.hires)
-        self._clerk.acknowledge(self._saver.checkpoint)
-        mishaps, self._roster.mishaps = self._roster.mishaps, []
-        if mishaps and self._roster.members:
-            self._journal.say(f"Training goes on, but {mishaps[0].splitlines()[0]}.")
-        elif mishaps:
-            self._count_failure(mishaps[0])
-        if self._roster.refusal is None:
-            self._roster.staff(self._target)
+    def _poll_everything(self) -> None:
+        """Do the work that must go on whatever the workers are doing."""
+        self._lease.check()
+        self._checkpoints.poll(self._pool.workers)
+        self._row_requests.acknowledge(self._restore_point.checkpoint)
+        losses = self._pool.take_other_losses()
+        if losses and self._pool.members:
+            self._events.say(f"Training goes on, but {losses[0].splitlines()[0]}.")
+        elif losses:
+            self._count_failure(losses[0])
+        if self._pool.warm_up_error is None:
+            self._pool.scale_to(self._target_workers())
 
-    @property
-    def _saved(self) -> bool:
-        return self._saver.checkpoint is not None and self._saver.checkpoint.step == self._step
-
-    @property
-    def _finished(self) -> bool:
-        return self._step >= self._work.last_step or self._judge.gave_up
-
-    @property
-    def _target(self) -> int:
-        """A wish for fewer workers than the model fits on gives way while there is no group."""
-        wish = self._desk.target
-        if self._roster.members:
-            return wish
-        warm = tuple(worker for worker, hire in self._roster.hires.items() if hire.profile)[:wish]
-        return wish if len(warm) < wish or self._seating.fits(warm) else self._limits.max
-
-    def _on_pulse(self, worker: int, pulse: Pulse) -> None:
-        self._journal.pulse(pulse)
-        self._saver.hear(worker, pulse)
-        if self._roster.hires[worker].stepping and pulse.step > self._step and pulse.since_step_s is not None:
-            self._step, self._stepped_at = pulse.step, self._now() - pulse.since_step_s
-            if pulse.step > self._furthest:
-                self._furthest, self._failures = pulse.step, 0
+    def _on_heartbeat(self, worker: int, heartbeat: Heartbeat) -> None:
+        self._events.heartbeat(heartbeat)
+        for report in heartbeat.reports:
+            self._checkpoints.on_report(worker, report)
+        counts_steps = self._pool.workers[worker].counts_steps
+        if counts_steps and heartbeat.step > self._step and heartbeat.since_step_s is not None:
+            self._step = heartbeat.step
+            self._stepped_at = self._now() - heartbeat.since_step_s
+            self._failures.on_step(heartbeat.step)
 
     def _publish(self, state: str | None) -> None:
-        hires = [self._roster.hires.get(worker) for worker in self._roster.members]
-        workers = [{"rank": n, "pid": h.pulse.pid, "node": h.pulse.node} for n, h in enumerate(hires) if h and h.pulse]
-        self._desk.publish(state or ("recovering" if self._seating.seated else "starting"), self._step, workers)
+        """Update what `shardwise status` shows. Without a state, the run is starting or recovering."""
+        workers = []
+        for rank, worker in enumerate(self._pool.members):
+            one = self._pool.workers.get(worker)
+            if one and one.heartbeat:
+                workers.append({"rank": rank, "pid": one.heartbeat.pid, "node": one.heartbeat.node})
+        state = state or ("recovering" if self._resharder.current else "starting")
+        self._lease.publish(state, self._step, workers)

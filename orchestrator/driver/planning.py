@@ -1,91 +1,73 @@
-"""Plans for the workers that are really there, and each worker's part in getting from one to the next."""
+"""Run the planner for the workers that are really there."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from orchestrator.embeddings.arena import MARKS
 from orchestrator.job.hardware import hardware_of
 from orchestrator.job.schema import Job
 from orchestrator.models.catalog import built_in_size
-from orchestrator.worker.protocol import Handover, Profile
+from orchestrator.worker.protocol import WorkerInfo
 from planner import search
 from planner.advice import explain_no_fit
 from planner.cost import Estimate
-from planner.moves import Move, count_rounds, moves
-from planner.plan import Plan
 from planner.profiles import CPU, GPUS, USABLE_GPU_SHARE, USABLE_HOST_SHARE, gpu_named
 from planner.specs import Cluster, Workload
 
 
 class Planning:
     def __init__(self, job: Job, workload: Workload) -> None:
-        self._job, self._hardware = job, hardware_of(job)
         self.workload = workload
+        self._job = job
+        self._hardware = hardware_of(job)
         self._dense_is_known = built_in_size(job) is not None
-        self._fitting: dict[Cluster, bool] = {}
-        self._free_bytes: dict[str, int] = {}
+        self._fits: dict[Cluster, bool] = {}
+        self._free_disk_bytes: dict[str, int] = {}
 
-    def fits(self, profiles: Sequence[Profile]) -> bool:
-        cluster = self._cluster(profiles)
-        if cluster not in self._fitting:
-            self._fitting[cluster] = search.fits(self.workload, cluster)
-        return self._fitting[cluster]
+    def fits(self, workers: Sequence[WorkerInfo]) -> bool:
+        cluster = self._cluster_of(workers)
+        if cluster not in self._fits:
+            self._fits[cluster] = search.fits(self.workload, cluster)
+        return self._fits[cluster]
 
-    def plan(self, profiles: Sequence[Profile], current: search.Current | None) -> Estimate:
-        cluster = self._cluster(profiles)
+    def plan(self, workers: Sequence[WorkerInfo], current: search.Current | None) -> Estimate:
+        cluster = self._cluster_of(workers)
         estimate = search.find_plan(self.workload, cluster, current)
         assert estimate is not None, "only workers that fit are chosen"
         return estimate
 
-    def why_no_fit(self, profiles: Sequence[Profile]) -> str:
-        cluster = self._cluster(profiles)
+    def why_no_fit(self, workers: Sequence[WorkerInfo]) -> str:
+        cluster = self._cluster_of(workers)
         return explain_no_fit(self.workload, cluster)
 
-    def handovers(
-        self, generation: int, step: int, old: Plan, members: Sequence[int], new: Plan, workers: Sequence[int]
-    ) -> tuple[Mapping[int, Handover], int]:
-        """Each old and new worker's part in a resize, and the bytes that move."""
-        row_bytes = {table.name: table.row_bytes + MARKS.row_bytes for table in self.workload.tables}
-        all_moves = moves(old, members, new, workers, row_bytes)
-        own: dict[int, list[Move]] = defaultdict(list)
-        for move in all_moves:
-            own[move.source].append(move)
-            own[move.target].append(move)
-        everyone = tuple(dict.fromkeys([*members, *workers]))
-        rounds = count_rounds(all_moves, self.workload.chunk_bytes)
-        parts = {
-            worker: Handover(
-                generation, step, worker, everyone, everyone[len(set(members)) :], tuple(own[worker]), rounds
-            )
-            for worker in everyone
-        }
-        return parts, sum(move.bytes for move in all_moves)
-
-    def _cluster(self, profiles: Sequence[Profile]) -> Cluster:
-        if not self._dense_is_known:  # only a worker can build the user's own model
-            self.workload, self._dense_is_known = replace(self.workload, dense=profiles[0].dense), True
-        sharing = Counter(profile.host for profile in profiles)
-        hosts = {host: number for number, host in enumerate(sharing)}
-
-        def memory_bytes(profile: Profile) -> int:
-            share = USABLE_GPU_SHARE if profile.gpu else USABLE_HOST_SHARE / sharing[profile.host]
-            found_bytes = int(profile.memory_bytes * share)
-            stated_bytes = self._job.workers.memory or found_bytes
-            return min(stated_bytes, found_bytes) if profile.gpu else stated_bytes
-
-        gpu = profiles[0].gpu
-        hardware = self._hardware or (CPU if gpu is None else gpu_named(gpu) or GPUS["a10g"])
-        crowding = max(1.0, *(sharing[p.host] * self._job.workers.threads / p.cores for p in profiles))
-        nodes = tuple(hosts[profile.host] for profile in profiles)
+    def _cluster_of(self, workers: Sequence[WorkerInfo]) -> Cluster:
+        if not self._dense_is_known:  # only a worker can build a user's own model
+            self.workload = replace(self.workload, dense=workers[0].dense)
+            self._dense_is_known = True
+        workers_on = Counter(worker.host for worker in workers)
+        node_numbers = {host: number for number, host in enumerate(workers_on)}
+        gpu = workers[0].gpu
+        threads = self._job.workers.threads
         return Cluster(
-            hardware, tuple(map(memory_bytes, profiles)), nodes, crowding, self._disk_bytes(profiles, sharing)
+            hardware=self._hardware or (CPU if gpu is None else gpu_named(gpu) or GPUS["a10g"]),
+            memory_bytes=tuple(self._memory_bytes(worker, workers_on[worker.host]) for worker in workers),
+            nodes=tuple(node_numbers[worker.host] for worker in workers),
+            crowding=max(1.0, *(workers_on[worker.host] * threads / worker.cores for worker in workers)),
+            disk_bytes=self._disk_bytes(workers, workers_on),
         )
 
-    def _disk_bytes(self, profiles: Sequence[Profile], sharing: Mapping[str, int]) -> int | None:
-        """A later worker on a machine finds less free, by the rows that the earlier ones hold for this run."""
-        for profile in profiles:
-            if profile.disk_bytes is not None:
-                self._free_bytes[profile.host] = max(profile.disk_bytes, self._free_bytes.get(profile.host, 0))
-        shares = [self._free_bytes[host] // count for host, count in sharing.items() if host in self._free_bytes]
-        return min([*shares, *filter(None, [self._job.workers.disk])], default=None)
+    def _memory_bytes(self, worker: WorkerInfo, workers_on_host: int) -> int:
+        share = USABLE_GPU_SHARE if worker.gpu else USABLE_HOST_SHARE / workers_on_host
+        found_bytes = int(worker.memory_bytes * share)
+        stated_bytes = self._job.workers.memory or found_bytes
+        return min(stated_bytes, found_bytes) if worker.gpu else stated_bytes
+
+    def _disk_bytes(self, workers: Sequence[WorkerInfo], workers_on: Mapping[str, int]) -> int | None:
+        """The most that any worker found free on a machine counts: a later one finds less, by this run's own rows."""
+        for worker in workers:
+            if worker.disk_bytes is not None:
+                self._free_disk_bytes[worker.host] = max(worker.disk_bytes, self._free_disk_bytes.get(worker.host, 0))
+        limits = [free // workers_on[host] for host, free in self._free_disk_bytes.items() if host in workers_on]
+        if self._job.workers.disk:
+            limits.append(self._job.workers.disk)
+        return min(limits, default=None)

@@ -9,35 +9,38 @@ from rich.console import Console
 
 from orchestrator.checkpoint.history import History
 from orchestrator.checkpoint.holds import held
+from orchestrator.checkpoint.manifest import Manifest
 from orchestrator.checkpoint.retention import Inventory, Retention
-from orchestrator.control.desk import Desk
-from orchestrator.driver import briefing, run_folder, warm_start
-from orchestrator.driver.briefing import Survey
-from orchestrator.driver.clerk import Clerk
+from orchestrator.cluster.backend import ClusterBackend
+from orchestrator.control.lease import RunLease
+from orchestrator.driver.checkpoint_coordinator import CheckpointCoordinator
 from orchestrator.driver.controller import Controller
-from orchestrator.driver.journal import Journal
-from orchestrator.driver.messages import Group
 from orchestrator.driver.planning import Planning
-from orchestrator.driver.preparing import Crew, rebuild_cache
-from orchestrator.driver.progress import Progress
-from orchestrator.driver.resume import check_resume
-from orchestrator.driver.saver import Saver
-from orchestrator.driver.stop_signals import StoppedError, StopSignals
-from orchestrator.errors import ShardwiseError, UserError
+from orchestrator.driver.restore_point import RestorePoint
+from orchestrator.driver.stop_signals import StopSignals
+from orchestrator.errors import ShardwiseError, StoppedError, UserError
 from orchestrator.events import append_event
 from orchestrator.job.schema import Job
-from orchestrator.store import open_store
+from orchestrator.prepare import run_folder, run_spec, warm_start
+from orchestrator.prepare.data_cache import rebuild_cache
+from orchestrator.prepare.resume import check_resume
+from orchestrator.prepare.run_spec import RunSpec
+from orchestrator.prepare.task_runner import TaskRunner
+from orchestrator.rows.request_handler import RowRequestHandler
+from orchestrator.store import Store, open_store
+from orchestrator.telemetry.event_logger import EventLogger
+from orchestrator.telemetry.progress import Progress
 
-OpenGroup = Callable[[Job], AbstractContextManager[Group]]
+OpenBackend = Callable[[Job], AbstractContextManager[ClusterBackend]]
 
 
-def train(job: Job, run_dir: str, open_group: OpenGroup, console: Console) -> dict[str, Any] | None:
+def train(job: Job, run_dir: str, open_backend: OpenBackend, console: Console) -> dict[str, Any] | None:
     """Start or resume a run. Returns its result, or None when it was stopped on request."""
     progress = Progress(console)
     signals = StopSignals()
     try:
         with signals.installed():
-            return _train(job, run_dir, open_group, progress, signals)
+            return _train(job, run_dir, open_backend, progress, signals)
     except StoppedError:
         progress.say("Stopped before the run began. Nothing was changed.")
         return None
@@ -49,64 +52,83 @@ def train(job: Job, run_dir: str, open_group: OpenGroup, console: Console) -> di
 
 
 def _train(
-    job: Job, run_dir: str, open_group: OpenGroup, progress: Progress, signals: StopSignals
+    job: Job, run_dir: str, open_backend: OpenBackend, progress: Progress, signals: StopSignals
 ) -> dict[str, Any] | None:
     store = run_folder.open_run_folder(run_dir)
     history = History(store, progress.say)
-    found = briefing.survey(job, history)
-    signals.deliver_to(lambda: None)  # a claim that was cut short would leave the folder looking interrupted
-    try:
-        desk = Desk(store, job.workers, warn=progress.say)
-    except OSError as error:
-        raise UserError(f"{store.location} cannot be written: {error.strerror}. Choose another --run-dir.") from None
-    signals.deliver_to(desk.request_stop)
+    spec = run_spec.check(job, history)
+    lease = _take_lease(store, job, progress, signals)
 
-    with desk.attended(), progress, ExitStack() as parent_hold:
-        history.expect(desk.inventory.last_committed)
-        checkpoint = history.newest()  # anew: the driver before may have saved once more
-        if checkpoint and found.is_new:
-            found = briefing.survey(job, history)
-        if found.borrowed:  # that run may be going on, and would soon delete the checkpoint that this one starts from
-            parent = found.borrowed[0]
+    with lease.held(), progress, ExitStack() as parent_hold:
+        history.expect(lease.inventory.last_committed)
+        checkpoint = history.newest()  # the driver before may have saved once more since the check
+        if checkpoint and spec.is_new:
+            spec = run_spec.check(job, history)
+        if spec.starting_point:  # that run may be going on, and would soon delete the checkpoint
+            parent = spec.starting_point.checkpoint
             parent_hold.enter_context(held(open_store(parent.location), parent.manifest))
-        run_folder.write_description(desk.store, found.origin)
-        for change in check_resume(store.location, checkpoint.origin, found.origin) if checkpoint else ():
-            progress.say(f"New learning rate, {change}")
-            append_event(desk.store, "changed", key=change.key, old=change.old, new=change.new)
+        _record_job(lease.store, spec, checkpoint, progress)
 
         def announce(inventory: Inventory) -> None:
-            desk.publish_inventory(inventory)
+            lease.publish_inventory(inventory)
             if inventory.last_committed is not None:
                 parent_hold.close()
 
-        retention = Retention(desk.store, history, desk.inventory, announce)
+        retention = Retention(lease.store, history, lease.inventory, announce)
         try:
-            with open_group(job) as group:
-                result = _conduct(found, history, retention, group, desk, progress)
+            with open_backend(job) as backend:
+                result = _prepare_and_train(spec, history, retention, backend, lease, progress)
         finally:
-            retention.clear_unfinished()  # once the workers are gone, however the run ends
-        saved = desk.inventory.last_committed or checkpoint
-        desk.publish("stopped" if result is None else "finished", saved.step if saved else 0, [])
+            retention.clear_unfinished()  # the workers are gone now, however the run ended
+        saved = lease.inventory.last_committed or checkpoint
+        lease.publish("stopped" if result is None else "finished", saved.step if saved else 0, [])
     return result
 
 
-def _conduct(
-    found: Survey, history: History, retention: Retention, group: Group, desk: Desk, progress: Progress
-) -> dict[str, Any] | None:
-    crew = Crew(group, desk, progress, found.is_small)
-    desk.publish("preparing", 0, [])
+def _take_lease(store: Store, job: Job, progress: Progress, signals: StopSignals) -> RunLease:
+    signals.deliver_to(lambda: None)  # a claim that was cut short would leave the folder looking interrupted
     try:
-        found, splits = briefing.prepare(found, crew)
+        lease = RunLease(store, job.workers, warn=progress.say)
+    except OSError as error:
+        raise UserError(f"{store.location} cannot be written: {error.strerror}. Choose another --run-dir.") from None
+    signals.deliver_to(lease.request_stop)
+    return lease
+
+
+def _record_job(store: Store, spec: RunSpec, checkpoint: Manifest | None, progress: Progress) -> None:
+    run_folder.write_description(store, spec.origin)
+    if checkpoint:
+        for change in check_resume(store.location, checkpoint.origin, spec.origin):
+            progress.say(f"New learning rate, {change}")
+            append_event(store, "changed", key=change.key, old=change.old, new=change.new)
+
+
+def _prepare_and_train(
+    spec: RunSpec, history: History, retention: Retention, backend: ClusterBackend, lease: RunLease, progress: Progress
+) -> dict[str, Any] | None:
+    runner = TaskRunner(backend, lease, progress, spec.is_small)
+    lease.publish("preparing", 0, [])
+    try:
+        spec, splits = run_spec.prepare(spec, runner)
     except StoppedError:
         progress.say("Stopped while reading the data. The same command carries on.")
         return None
-    work = briefing.assignment(found, splits, desk.store.location, desk.claim_key)
-    group.brief(work)
-    journal = Journal(desk.store, work, progress, group)
-    saver = Saver(work, found.origin, history, retention, found.borrowed, desk.store, journal, group.now)
-    clerk = Clerk(journal.persist(lambda: desk.open_mailbox(found.origin)), found.origin, journal)
-    planning = Planning(work.job, found.workload)
-    repair = partial(rebuild_cache, found.sources, splits, crew)
-    result = Controller(work, planning, saver, clerk, group, desk, journal, repair).run()
-    warm_start.clear(crew)
+    context = run_spec.train_context(spec, splits, lease.store.location, lease.key)
+    backend.set_context(context)
+    events = EventLogger(lease.store, context, progress, backend)
+    restore_point = events.wait_out_storage(lambda: RestorePoint(history, spec.starting_point))
+    row_requests = events.wait_out_storage(lambda: lease.open_request_queue(spec.origin))
+    controller = Controller(
+        context=context,
+        backend=backend,
+        lease=lease,
+        planning=Planning(context.job, spec.workload),
+        restore_point=restore_point,
+        checkpoints=CheckpointCoordinator(context, spec.origin, restore_point, retention, events, backend.now),
+        row_requests=RowRequestHandler(row_requests, spec.origin, events.edited),
+        events=events,
+        rebuild_cache=partial(rebuild_cache, spec.sources, splits, runner),
+    )
+    result = controller.run()
+    warm_start.clear(runner)
     return result

@@ -5,9 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-
-class StoppedError(Exception):
-    """A stop came while there was nothing to save."""
+from orchestrator.errors import StoppedError
 
 
 class StopSignals:

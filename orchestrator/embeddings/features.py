@@ -14,7 +14,7 @@ from orchestrator.job.schema import Job
 
 
 @dataclass(frozen=True)
-class Ids:
+class IdBatch:
     """A batch's ids, column after column."""
 
     #: [column, slot]
@@ -45,7 +45,7 @@ class Features:
         self._weighted = np.array([column.weights is not None for column in self._columns])
         self._positional = any(column.positional for column in self._columns)
 
-    def jagged(self, ids: Ids) -> KeyedJaggedTensor:
+    def jagged(self, ids: IdBatch) -> KeyedJaggedTensor:
         lengths, values, weights = ids.lengths, ids.values, None
         if self._weighted.any():
             weights = np.ones(len(values), np.float32)

@@ -1,17 +1,22 @@
 """Every private name of TorchRec and fbgemm that Shardwise uses. `tests/test_tables.py` covers each."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import SplitTableBatchedEmbeddingBagsCodegen as Kernel
+from torch import Tensor
 from torchrec.distributed.batched_embedding_kernel import BaseBatchedEmbeddingBag
 
-from orchestrator.embeddings.arena import Arena
+from orchestrator.embeddings.storage.arena import Arena
 from planner.plan import Rows
+
+#: It takes the gradient of a kernel's output, and the lookup's ids, offsets and weights.
+Backward = Callable[[Tensor, Tensor, Tensor, Tensor | None], None]
 
 
 def set_fused_settings(weight: torch.nn.Parameter, settings: dict[str, Any], group: str) -> None:
@@ -30,6 +35,36 @@ def set_steps_done(kernel: Kernel, steps: int) -> None:
 
 def kernels_of(sharded: Any) -> list[Kernel]:
     return [group.emb_module for lookup in sharded._lookups for group in lookup._emb_modules]
+
+
+def feature_counts(kernel: Kernel) -> list[int]:
+    """How many features look up each of a kernel's tables."""
+    return np.bincount(kernel.feature_table_map).tolist()
+
+
+def replace_backward(kernel: Kernel, backward: Backward) -> None:
+    """Have a kernel look rows up as before, and call `backward` in place of its own backward pass."""
+    look_up = kernel.forward
+    # Autograd calls a backward pass only if some input needs a gradient, and neither ids nor offsets do.
+    anchor = torch.zeros((), requires_grad=True)
+
+    def forward(indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None) -> Tensor:
+        return _LookupWithBackward.apply(anchor, look_up, backward, indices, offsets, per_sample_weights)
+
+    kernel.forward = forward
+
+
+class _LookupWithBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, anchor: Tensor, look_up: Callable[..., Tensor], backward: Any, *inputs: Any) -> Tensor:
+        context.replacement = backward
+        context.inputs = inputs
+        return look_up(*inputs)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[None, ...]:
+        context.replacement(gradient, *context.inputs)
+        return (None,) * 6
 
 
 @contextmanager

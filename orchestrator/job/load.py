@@ -105,7 +105,7 @@ def _explain(schema: type[BaseModel], fault: Mapping[str, Any], at: Place) -> st
     place = fault["loc"]
     key = ".".join(map(str, (*at, *place)))
     if fault["type"] == "extra_forbidden":
-        return f"unknown key {key}. {suggest(str(place[-1]), _keys_at(schema, place[:-1]), 'keys here')}"
+        return f"unknown key {key}. {suggest(str(place[-1]), _keys_at(schema, place[:-1]), 'keys run_locally')}"
     if fault["type"] == "missing":
         return f"{key} is missing."
     message = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")

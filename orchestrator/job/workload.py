@@ -29,6 +29,10 @@ def table_specs(job: Job) -> tuple[TableSpec, ...]:
     return tuple(specs)
 
 
+def table_spec(job: Job, name: str) -> TableSpec:
+    return next(table for table in table_specs(job) if table.name == name)
+
+
 def workload_of(job: Job, dense: DenseSpec) -> Workload:
     return Workload(
         tables=table_specs(job),

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from orchestrator.checkpoint import tensorfile
+from orchestrator.checkpoint.fill import read_range
 from orchestrator.checkpoint.history import NEWEST, Choice, History
-from orchestrator.checkpoint.manifest import Manifest
+from orchestrator.checkpoint.manifest import CheckpointRef, Manifest
 from orchestrator.checkpoint.reader import read_file
 from orchestrator.checkpoint.tensorfile import Entry
 from orchestrator.job.workload import table_specs
@@ -17,8 +18,6 @@ from orchestrator.serving.export_folder import DESCRIPTION, staged_export
 from orchestrator.serving.stored_code import MODEL_FILE
 from orchestrator.serving.trained_rows import TrainedRows
 from orchestrator.store import FolderStore, Store
-from orchestrator.worker.fill import read_range
-from orchestrator.worker.protocol import Source
 from planner.plan import Rows
 from planner.specs import TableSpec
 
@@ -99,7 +98,7 @@ def _table_chunks(
     chunk_bytes = min(_CHUNK_BYTES, (manifest.origin.job.workers.memory or 2**62) // 4)
     chunk_rows = 8 * max(chunk_bytes // table.parts[0].row_bytes // 8, 1)  # Each chunk fills whole bytes of the bitmap.
     for rows in Rows(table.name, 0, table.rows).chunks(chunk_rows):
-        weights = read_range(Source(store.location, manifest), table, rows, ["weight"])["weight"]
+        weights = read_range(CheckpointRef(store.location, manifest), table, rows, ["weight"])["weight"]
         trained.add(rows.start, weights)
         if copy is not None:
             copy.write(weights.data)

@@ -12,12 +12,12 @@ from orchestrator.data.sources import Sources, survey
 from orchestrator.errors import UserError
 from orchestrator.job.data import Text
 from orchestrator.job.load import load_job
-from orchestrator.serving.bundle import Bundle
+from orchestrator.serving.export_reader import ExportReader
 
 _ANEW = {"separator": None, "decimal": None, "encoding": None}
 
 
-def layout_of(bundle: Bundle, overrides: Sequence[str]) -> Layout:
+def layout_of(bundle: ExportReader, overrides: Sequence[str]) -> Layout:
     """The export's, but for what `--set` says of these files."""
     for override in overrides:
         if not override.startswith(("data.text.", "data.text=", "data.label=")):

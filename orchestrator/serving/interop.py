@@ -16,8 +16,8 @@ from orchestrator.data.batches import Batch
 from orchestrator.embeddings.builds import check_builds
 from orchestrator.errors import UserError
 from orchestrator.job.schema import Job
-from orchestrator.serving.bundle import Bundle, Weights
 from orchestrator.serving.export_folder import DESCRIPTION
+from orchestrator.serving.export_reader import ExportReader, Weights
 from planner.plan import Rows
 
 _CHUNK_ROWS = 2**16
@@ -141,7 +141,7 @@ def to_distributed_checkpoint(folder: Path) -> None:
     """In place of an export's safetensors files, under the same names. Tables are mapped, not loaded."""
     import torch.distributed.checkpoint as dcp
 
-    bundle = Bundle(str(folder))
+    bundle = ExportReader(str(folder))
     state = {f"tables.{name}.weight": torch.from_numpy(bundle.weights(name).mapped()) for name in bundle.job.tables}
     with warnings.catch_warnings(action="ignore"):  # that there is no process group
         dcp.save(state | safetensors.torch.load_file(folder / "dense.safetensors"), checkpoint_id=folder, no_dist=True)

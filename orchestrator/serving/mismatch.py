@@ -10,8 +10,8 @@ from orchestrator.data.columns import Bags
 from orchestrator.data.layout import Layout
 from orchestrator.data.sources import DataFile
 from orchestrator.data.vocabulary import SHARED_ROW
-from orchestrator.serving.bundle import Bundle
 from orchestrator.serving.export import file_kind
+from orchestrator.serving.export_reader import ExportReader
 from orchestrator.serving.trained_rows import are_trained
 
 #: A column with a larger share of unknown ids than this gets a warning.
@@ -61,7 +61,7 @@ def warn_of_unknown_ids(shares: Mapping[str, float | None], warn: Callable[[str]
         )
 
 
-def warn_of_file_kind(bundle: Bundle, files: Sequence[DataFile], warn: Callable[[str], None]) -> None:
+def warn_of_file_kind(bundle: ExportReader, files: Sequence[DataFile], warn: Callable[[str], None]) -> None:
     """Under behavior version 1, one id may get different rows from text and from Parquet."""
     if bundle.job.behavior_version != 1 or not bundle.trained_on:
         return

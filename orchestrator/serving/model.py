@@ -23,11 +23,11 @@ from orchestrator.data.vocabulary import Vocabulary
 from orchestrator.errors import UserError, warn
 from orchestrator.models.build import build_model, model_class
 from orchestrator.models.products import speed_up
-from orchestrator.serving.bundle import Bundle
+from orchestrator.serving.export_reader import ExportReader
 from orchestrator.serving.stored_code import MODEL_FILE, code_notice
 from orchestrator.store import read_optional
-from orchestrator.worker.head import Head
-from orchestrator.worker.score import probabilities
+from orchestrator.tasks.metrics import probabilities
+from orchestrator.tasks.ranking import RankingTask
 
 if TYPE_CHECKING:
     from torchrec import EmbeddingBagCollection, KeyedJaggedTensor
@@ -41,7 +41,7 @@ class Model:
     @names_arguments
     def __init__(self, folder: str | os.PathLike[str], memory_bytes: int = 2**28, *, announce: bool = True) -> None:
         """With `announce`, it says on standard error whose code it runs, unless the model is a built-in one."""
-        self._bundle = bundle = Bundle(os.fspath(folder))
+        self._bundle = bundle = ExportReader(os.fspath(folder))
         self.job, self._weights = bundle.job, {name: bundle.weights(name) for name in bundle.job.tables}
         for weights in sorted(self._weights.values(), key=lambda weights: weights.size_bytes):
             if (memory_bytes := memory_bytes - weights.size_bytes) >= 0:
@@ -50,7 +50,7 @@ class Model:
         if announce and (notice := code_notice(bundle.store.location, self.job, source is not None)):
             warn(notice)
         with _own_random_numbers():
-            self._head = Head(
+            self._head = RankingTask(
                 self.job, build_model(self.job, model_class(self.job, None if source is None else source.decode()))
             )
         try:

@@ -14,21 +14,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from orchestrator.checkpoint.history import NEWEST, Choice
 from orchestrator.data.decode import Skipped, decode_good_rows
 from orchestrator.data.layout import Layout
 from orchestrator.data.pieces import read_pieces
 from orchestrator.data.sources import Sources, Span
 from orchestrator.errors import UserError
 from orchestrator.job.schema import Job
+from orchestrator.parallel import TaskMap, run_locally
 from orchestrator.serving import inputs
-from orchestrator.serving.bundle import Bundle
-from orchestrator.serving.export import NEWEST, Choice
+from orchestrator.serving.export_reader import ExportReader
 from orchestrator.serving.kept_columns import cast_exactly, common_schema, read_with_kept
 from orchestrator.serving.mismatch import IdCounts, show_shares, warn_of_file_kind, warn_of_unknown_ids
 from orchestrator.serving.temporary_export import as_export
 from orchestrator.store.output import check_writable, staged_file
-from orchestrator.tasks import ShareOut, here
-from orchestrator.worker.score import add_batch, new_scores, summarize
+from orchestrator.tasks.metrics import add_batch, new_metrics, summarize
 
 if TYPE_CHECKING:
     from orchestrator.serving.model import Model
@@ -41,8 +41,8 @@ _TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl")
 _ROW_GROUP_ROWS = 2**18
 
 
-def in_this_process() -> AbstractContextManager[ShareOut]:
-    return nullcontext(here)
+def in_this_process() -> AbstractContextManager[TaskMap]:
+    return nullcontext(run_locally)
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Scoring:
     warn: Callable[[str], None]
     choice: Choice = NEWEST
     #: It is called only once the data and the output have been checked.
-    start_workers: Callable[[], AbstractContextManager[ShareOut]] = in_this_process
+    start_workers: Callable[[], AbstractContextManager[TaskMap]] = in_this_process
     #: Whether the workers are on other machines, which must see the export too.
     on_cluster: bool = False
     #: None allows as many as the job did.
@@ -63,18 +63,18 @@ class Scoring:
     def evaluate(self, data: str, user_column: str | None = None, first_row: int = 0) -> dict[str, Any]:
         """Returns the metrics of a run's result and `unknown_ids`, over the good rows from `first_row` on."""
 
-        def find_data(bundle: Bundle) -> Sources:
+        def find_data(bundle: ExportReader) -> Sources:
             layout = replace(self._layout(bundle), user=user_column or bundle.layout.user)
             return inputs.find(data, layout, (), (), self.warn)
 
         ids = IdCounts()
         with (
             as_export(self.location, self.choice, self.on_cluster, self.warn, find_data) as (bundle, sources),
-            self.start_workers() as share_out,
+            self.start_workers() as map_tasks,
         ):
             stripes = [sum(sources.stripes, ())] if first_row else sources.stripes
             work = functools.partial(_evaluate, first_row=first_row)
-            scores = dict(self._run(share_out, work, bundle, sources, stripes, ids))
+            scores = dict(self._run(map_tasks, work, bundle, sources, stripes, ids))
         if not any(stripe_scores[0].samples for stripe_scores in scores.values()):
             raise UserError(f"{data} has no rows to evaluate on.")
         shares = ids.shares(sources.layout)
@@ -88,7 +88,7 @@ class Scoring:
             raise UserError(f"Predictions are written as Parquet. Call the file {output.stem}.parquet.")
         check_writable(output, by_renaming=True)
 
-        def find_data(bundle: Bundle) -> Sources:
+        def find_data(bundle: ExportReader) -> Sources:
             if clash := [name for name in keep if name in _prediction_columns(bundle.job)]:
                 raise UserError(
                     f"--keep {clash[0]}: the output has a column of that name already. Rename it in the data."
@@ -102,12 +102,12 @@ class Scoring:
         ids = IdCounts()
         with (
             as_export(self.location, self.choice, self.on_cluster, self.warn, find_data) as (bundle, sources),
-            self.start_workers() as share_out,
+            self.start_workers() as map_tasks,
             staged_file(output) as staged,
         ):
             parts = {}
             work = functools.partial(_predict, keep=keep)
-            for number, table in self._run(share_out, work, bundle, sources, sources.stripes, ids):
+            for number, table in self._run(map_tasks, work, bundle, sources, sources.stripes, ids):
                 if table is not None and len(table):
                     parts[number] = staged.with_name(f"part-{number}")
                     pq.write_table(table, parts[number])
@@ -119,15 +119,15 @@ class Scoring:
         warn_of_unknown_ids(shares, self.warn)
         return rows
 
-    def _layout(self, bundle: Bundle) -> Layout:
+    def _layout(self, bundle: ExportReader) -> Layout:
         layout = inputs.layout_of(bundle, self.overrides)
         return layout if self.skip_bad_rows is None else replace(layout, skip_bad_rows=self.skip_bad_rows)
 
     def _run(
         self,
-        share_out: ShareOut,
+        map_tasks: TaskMap,
         work: "_Work",
-        bundle: Bundle,
+        bundle: ExportReader,
         sources: Sources,
         stripes: Sequence[Sequence[Span]],
         ids: IdCounts,
@@ -138,7 +138,7 @@ class Scoring:
         tasks = [(work, export, sources.layout, number, spans) for number, spans in enumerate(stripes)]
         skipped = Skipped(sources.layout.skip_bad_rows)
         try:
-            for number, result, stripe_skipped, stripe_ids in share_out(_score_stripe, tasks, lambda: None):
+            for number, result, stripe_skipped, stripe_ids in map_tasks(_score_stripe, tasks, lambda: None):
                 skipped.add(stripe_skipped.count, stripe_skipped.first.strip)
                 skipped.warnings |= stripe_skipped.warnings
                 ids.merge(stripe_ids)
@@ -178,7 +178,7 @@ def _load(export: _Export) -> "tuple[Model, dict[str, np.ndarray]]":
     from orchestrator.serving.model import Model  # a driver that only shares work out needs no torch
 
     # The command has already said whose code it runs.
-    return Model(export.location, announce=False), Bundle(export.location).trained_rows()
+    return Model(export.location, announce=False), ExportReader(export.location).trained_rows()
 
 
 def _score_stripe(
@@ -192,7 +192,7 @@ def _score_stripe(
 
 def _evaluate(stripe: _Stripe, first_row: int) -> Any:
     model = stripe.model
-    scores = new_scores(model.job)
+    scores = new_metrics(model.job)
     shift = np.zeros(len(stripe.layout.labels), np.float32)
     if first_row:  # These are held-out rows of the training data, which lack negatives too.
         shift[0] = math.log(model.job.data.negative_rate)

@@ -8,12 +8,13 @@ from typing import TypeVar
 
 import xxhash
 
+from orchestrator.checkpoint.history import NEWEST, Choice
 from orchestrator.checkpoint.manifest import Manifest
 from orchestrator.data.sources import CACHE_FOLDER
 from orchestrator.errors import UserError
-from orchestrator.serving.bundle import Bundle
-from orchestrator.serving.export import NEWEST, Choice, describe, with_checkpoint, write_export
+from orchestrator.serving.export import describe, with_checkpoint, write_export
 from orchestrator.serving.export_folder import DESCRIPTION
+from orchestrator.serving.export_reader import ExportReader
 from orchestrator.serving.stored_code import MODEL_FILE, check_visible_source, code_notice
 from orchestrator.store import FolderStore, Store, open_store, read_optional
 from orchestrator.store.scratch import default_scratch_folder, scratch_folder
@@ -27,8 +28,8 @@ Checked = TypeVar("Checked")
 
 @contextmanager
 def as_export(
-    location: str, choice: Choice, shared: bool, warn: Callable[[str], None], check: Callable[[Bundle], Checked]
-) -> Iterator[tuple[Bundle, Checked]]:
+    location: str, choice: Choice, shared: bool, warn: Callable[[str], None], check: Callable[[ExportReader], Checked]
+) -> Iterator[tuple[ExportReader, Checked]]:
     """Yields an export as it is, or a temporary one of a run's checkpoint, with what `check` returned for it.
 
     `check` is called before a temporary export is written, so that a mistake in the command costs no time.
@@ -39,7 +40,7 @@ def as_export(
     if read_optional(store, DESCRIPTION) is not None:
         if choice != NEWEST:
             raise UserError(f"{location} is an export, which has only one step. Give its run folder to choose one.")
-        bundle = Bundle(store.location)
+        bundle = ExportReader(store.location)
         checked = check(bundle)
         if notice := code_notice(store.location, bundle.job, read_optional(store, MODEL_FILE) is not None):
             warn(notice)
@@ -53,11 +54,11 @@ def as_export(
         def write(manifest: Manifest) -> None:
             check_visible_source(store, manifest.origin)
             if not results:  # All of a run's checkpoints read data alike, so one check is enough.
-                results.append(check(Bundle(target.location, planned=describe(manifest))))
+                results.append(check(ExportReader(target.location, planned=describe(manifest))))
             write_export(store, manifest, target)
 
         origin = with_checkpoint(store, choice, warn, write).origin
-        bundle = Bundle(target.location)
+        bundle = ExportReader(target.location)
         if notice := code_notice(store.location, bundle.job, origin.model_source is not None):
             warn(notice)
         yield bundle, results[0]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from orchestrator.embeddings.initial import seeded
+from orchestrator.checkpoint.initial_rows import seeded
 from orchestrator.job.schema import Job
 from planner.specs import TableSpec
 

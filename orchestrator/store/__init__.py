@@ -83,9 +83,9 @@ def delete_matching(store: Store, folder: str, pattern: str) -> None:
             store.delete(key)
 
 
-def check_visible(store: Store, witness_key: str) -> None:
+def check_visible(store: Store, lease_key: str) -> None:
     try:
-        get_when_visible(store, witness_key)
+        get_when_visible(store, lease_key)
     except FileNotFoundError:
         raise UserError(
             f"The worker on {socket.gethostname()} cannot see the run folder {store.location}.\n"

@@ -1,134 +1,141 @@
-"""What the driver and a worker say to each other. Importing it does not import torch."""
+"""The messages between the driver and a worker. Importing this does not import torch."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-from orchestrator.checkpoint.manifest import File, Manifest
+from orchestrator.checkpoint.manifest import File
 from orchestrator.data.dataset import Split
-from orchestrator.data.order import Order
+from orchestrator.data.order import SampleOrder
 from orchestrator.errors import ShardwiseError
 from orchestrator.job.schema import Job
+from orchestrator.step_monitor import Activity
 from planner.moves import Move
 from planner.plan import Plan
 from planner.specs import DenseSpec
 
 TRACE_FOLDER = "traces"
-#: What a worker's call is doing: its own computing, waiting for its peers, or waiting for storage.
-Activity = Literal["own", "peers", "storage"]
+
+
+# From the driver to a worker.
 
 
 @dataclass(frozen=True)
-class Assignment:
-    """What a worker is told once, for life."""
+class TrainContext:
+    """What a worker is told when it starts. It does not change during the worker's life."""
 
     job: Job
     model_source: str | None
     train: Split
     eval: Split | None
     run_dir: str
-    #: An object that the driver has just written. A worker that finds it shares the run folder.
-    witness_key: str
+    #: The key of the driver's lease. A worker that can read it sees the same run folder as the driver.
+    lease_key: str
     read_ahead_steps: int
     table_bytes: int
     chunk_bytes: int
+    #: The steps that the model has taken in other runs.
     earlier_steps: int = 0
 
     @property
-    def order(self) -> Order:
-        seed = self.job.train.seed if self.job.data.shuffle else None
-        return Order(self.train.rows, self.job.train.global_batch, seed, self.job.train.drop_last)
+    def order(self) -> SampleOrder:
+        settings = self.job.train
+        seed = settings.seed if self.job.data.shuffle else None
+        return SampleOrder(self.train.rows, settings.global_batch, seed, settings.drop_last)
 
     @property
     def last_step(self) -> int:
-        by_epochs, most = self.job.train.epochs * self.order.steps_per_epoch, self.job.train.max_steps
-        return by_epochs if most is None else min(by_epochs, most)
+        by_epochs = self.job.train.epochs * self.order.steps_per_epoch
+        max_steps = self.job.train.max_steps
+        return by_epochs if max_steps is None else min(by_epochs, max_steps)
 
 
 @dataclass(frozen=True)
-class Profile:
-    """What a worker has learned by warming up."""
-
-    host: str
-    cores: int
-    #: Of its GPU, or of its whole host.
-    memory_bytes: int
-    gpu: str | None
-    dense: DenseSpec
-    warnings: tuple[str, ...] = ()
-    #: Free for tables on its machine. None when no table may go to disk.
-    disk_bytes: int | None = None
-
-
-@dataclass(frozen=True)
-class Seat:
+class RankAssignment:
     """A worker's place in one generation of the process group."""
 
     generation: int
     plan: Plan
     rank: int
-    #: For each rank, the rank that mirrors it. Empty without peer memory.
-    guardians: tuple[int, ...] = ()
+    #: For each rank, the rank that keeps a replica of its rows. This is empty without peer memory.
+    replica_ranks: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
-class Source:
-    """A checkpoint, of this run or of another."""
-
-    location: str
-    manifest: Manifest
-
-
-@dataclass(frozen=True)
-class Remains:
-    """What a worker still has of a generation that has ended."""
-
-    generation: int
-    #: Steps that it can take its own rows back to, and steps as of which it has its ward's.
-    own_steps: tuple[int, ...]
-    ward_steps: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class SaveOrder:
-    folder: str
-    #: Write the rows that changed since the last save, the last commit, or the start of the newest base; or all.
-    since: Literal["save", "commit", "base", "ever"]
-    #: Also begin to copy all rows there, in the background.
-    base_folder: str | None = None
-
-
-@dataclass(frozen=True)
-class Written:
-    folder: str
-    files: tuple[File, ...]
-    changed_bytes: int
-    cpu_s: float
-
-
-@dataclass(frozen=True)
-class Trouble:
-    """A write failed, and will be tried again."""
-
-    text: str
-
-
-#: News from a worker's background writer.
-Report = Written | Trouble | ShardwiseError
-
-
-@dataclass(frozen=True)
-class Handover:
-    """A worker's part in a resize. Old and new workers meet in a group of their own."""
+class ReshardPlan:
+    """One worker's part in a resize. Old and new workers meet for it in a process group of their own."""
 
     generation: int
     step: int
     worker: int
-    #: Everyone who takes part, old workers first.
+    #: All workers that take part, the old ones first.
     workers: tuple[int, ...]
     newcomers: tuple[int, ...]
+    #: The rows that this worker sends or receives.
     moves: tuple[Move, ...]
     rounds: int
+
+
+@dataclass(frozen=True)
+class SaveRequest:
+    folder: str
+    #: Which rows to write: those changed since the last save, the last commit or the start of the newest base; or all.
+    since: Literal["save", "commit", "base", "ever"]
+    #: If given, the worker also begins to copy all its rows to this folder, in the background.
+    base_folder: str | None = None
+
+
+@dataclass(frozen=True)
+class Interrupts:
+    """A ping carries these. They name calls by number, so they are safe to repeat and cannot hit a later call."""
+
+    #: Training calls up to this one end after their current step.
+    halt_through: int = -1
+    #: Calls up to this one give up at once.
+    abort_through: int = -1
+
+
+# From a worker to the driver.
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    """The result of the call `warm_up`: the worker's machine, and the size of the model that it built."""
+
+    host: str
+    cores: int
+    #: The memory of its GPU, or of its whole host.
+    memory_bytes: int
+    gpu: str | None
+    dense: DenseSpec
+    warnings: tuple[str, ...] = ()
+    #: The free disk space for tables on its machine. None when no table may go to disk.
+    disk_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class TrainStats:
+    """The result of the call `train`, with what the worker has measured in the present generation."""
+
+    step: int
+    median_step_s: float
+    peak_memory_bytes: int
+    #: The ids that were looked up in tables on disk, and the rows that had to be read for them.
+    ids_seen: int = 0
+    rows_read: int = 0
+    #: The mean step's time, by phase.
+    parts_s: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class RecoverableSteps:
+    """The result of the call `leave`: the steps of an ended generation that the worker can restore from memory."""
+
+    generation: int
+    #: The steps to which it can roll its own rows back.
+    own_steps: tuple[int, ...]
+    #: The steps of which it has a replica of another worker's rows.
+    replica_steps: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -137,81 +144,81 @@ class StepRecord:
     loss: float
     time: float
     workers: int
-    #: The mean step since the last record, by phase.
+    #: The mean step's time since the last record, by phase.
     parts_s: Mapping[str, float]
 
 
 @dataclass(frozen=True)
-class Stint:
-    """The end of a training call, with what the worker has measured in its present seat."""
+class WriteComplete:
+    """A worker has written all its files of one folder."""
 
-    step: int
-    median_step_s: float
-    peak_memory_bytes: int
-    #: Of its tables on disk.
-    ids_seen: int = 0
-    rows_read: int = 0
-    #: The mean step, by phase.
-    parts_s: Mapping[str, float] = field(default_factory=dict)
+    folder: str
+    files: tuple[File, ...]
+    changed_bytes: int
+    cpu_s: float
 
 
 @dataclass(frozen=True)
-class Orders:
-    """Calls are numbered, so that an order is safe to repeat and cannot hit a later call."""
+class WriteFailure:
+    """A write failed, and will be tried again."""
 
-    #: Training calls up to this one end after their current step.
-    halt_through: int = -1
-    #: Calls up to this one give up at once.
-    abort_through: int = -1
+    text: str
+
+
+#: What a worker's background checkpoint writer has to say.
+WriteReport = WriteComplete | WriteFailure | ShardwiseError
 
 
 @dataclass(frozen=True)
-class Pulse:
+class Heartbeat:
+    """Every reply of a worker carries one."""
+
     pid: int
     node: str
     activity: Activity
-    #: Grows whenever the call gets further.
-    ticks: int
-    #: Processor time of the thread that runs the calls.
+    #: A counter that grows whenever the present call gets further.
+    progress: int
+    #: The processor time of the thread that runs the calls.
     cpu_s: float
     step: int
     since_step_s: float | None
+    #: These three hold what is new since the heartbeat before.
     records: tuple[StepRecord, ...] = ()
     printed: str = ""
-    reports: tuple[Report, ...] = ()
+    reports: tuple[WriteReport, ...] = ()
     #: Why its process cannot be relied on at present, if that is so.
     unfit: str | None = None
 
 
 @dataclass(frozen=True)
-class Returned:
+class CallResult:
     worker: int
     call: int
     value: Any
-    pulse: Pulse
+    heartbeat: Heartbeat
 
 
 @dataclass(frozen=True)
-class Raised:
-    """The worker lives, and has left its process group."""
+class CallError:
+    """A call raised, and the worker's process is still alive."""
 
     worker: int
     call: int
-    #: Text for an error that another try may get past, such as a broken connection.
+    #: An error that would recur is passed as it is. One that another try may get past is passed as text.
     error: ShardwiseError | str
-    pulse: Pulse
+    heartbeat: Heartbeat
     #: Why this process must be replaced, if it must.
     unfit: str | None = None
 
 
 @dataclass(frozen=True)
-class Answered:
+class PingReply:
     worker: int
-    pulse: Pulse
+    heartbeat: Heartbeat
 
 
-class Board(Protocol):
-    """Where workers leave their addresses for each other."""
+class RendezvousStore(Protocol):
+    """A key-value store in which the workers of a new process group leave their addresses for each other."""
 
     def post(self, key: str, value: bytes) -> None: ...
 

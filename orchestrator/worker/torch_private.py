@@ -33,7 +33,7 @@ def shut_gloo_sockets(created_with: timedelta) -> int:
     return cut
 
 
-def calm_gloo_threads() -> None:
+def lower_gloo_thread_priority() -> None:
     """gloo's polling thread spins on a lock that the thread it has just displaced holds, for a whole time slice.
 
     As a batch thread it displaces nobody, which takes about a millisecond off each collective on busy cores.

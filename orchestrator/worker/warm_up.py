@@ -5,36 +5,41 @@ import socket
 import numpy as np
 import torch
 
-from orchestrator.embeddings.arena import Arena
-from orchestrator.embeddings.features import Ids
-from orchestrator.embeddings.tables import Tables
+from orchestrator.embeddings.collection import ShardedTables
+from orchestrator.embeddings.features import IdBatch
+from orchestrator.embeddings.storage.arena import Arena
+from orchestrator.host import host_cores, host_memory_bytes, local_disk
 from orchestrator.job.schema import Job
 from orchestrator.job.workload import table_specs
 from orchestrator.models.build import size_of, warnings_about
+from orchestrator.step_monitor import StepMonitor
 from orchestrator.store.scratch import scratch_folder
-from orchestrator.worker.host import host_cores, host_memory_bytes, local_disk
-from orchestrator.worker.links import Links
-from orchestrator.worker.protocol import Profile
+from orchestrator.worker.process_groups import ProcessGroups
+from orchestrator.worker.protocol import WorkerInfo
 from planner.plan import Placement, Plan
 
 
-def rehearse(job: Job, links: Links, device: torch.device) -> None:
-    """Step a tiny table, so that TorchRec's lazy imports stay out of a resize's pause."""
+def run_tiny_step(job: Job, groups: ProcessGroups, device: torch.device) -> None:
+    """Look up and update a tiny table, so that TorchRec's lazy imports do not lengthen a resize's pause."""
     tiny = Job.model_validate({"tables": {"tiny": {"rows": 1}}, "optimizer": job.optimizer, "precision": job.precision})
-    links.join(None, 0, 1)
-    tables = Tables(tiny, Plan(1, {"tiny": Placement(1, 0)}), Arena(table_specs(tiny)), device)
-    ids = Ids(np.ones((1, 1), np.int32), np.zeros(1, np.int64), np.empty(0, np.float32))
-    tables.update(tables.look_up(tables.send(ids), 1, 0))
-    links.leave()
+    groups.join(None, 0, 1)
+    tables = ShardedTables(tiny, Plan(1, {"tiny": Placement(1, 0)}), Arena(table_specs(tiny)), device)
+    ids = IdBatch(np.ones((1, 1), np.int32), np.zeros(1, np.int64), np.empty(0, np.float32))
+    monitor = StepMonitor()
+    tables.update(tables.look_up(tables.start_input_dist(ids), 1, 0, monitor), monitor)
+    groups.leave()
 
 
-def profile_of(job: Job, model: torch.nn.Module, device: torch.device) -> Profile:
+def describe_worker(job: Job, model: torch.nn.Module, device: torch.device) -> WorkerInfo:
     gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
-    warnings, disk_bytes = warnings_about(model), None
+    warnings = warnings_about(model)
+    disk_bytes = None
     if not gpu and any(table.storage != "memory" for table in job.tables.values()):
-        disk_bytes, is_memory = local_disk(folder := scratch_folder(job.workers.disk_dir))
-        warnings += [f"{folder} is memory, so tables there save none. Set workers.disk_dir to a disk."] * is_memory
-    return Profile(
+        folder = scratch_folder(job.workers.disk_dir)
+        disk_bytes, is_memory = local_disk(folder)
+        if is_memory:
+            warnings.append(f"{folder} is memory, so tables there save none. Set workers.disk_dir to a disk.")
+    return WorkerInfo(
         host=socket.gethostname(),
         cores=host_cores(),
         memory_bytes=gpu.total_memory if gpu else host_memory_bytes(),

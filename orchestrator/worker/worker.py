@@ -6,123 +6,139 @@ from contextlib import suppress
 import numpy as np
 import torch
 
+from orchestrator.checkpoint.manifest import CheckpointRef
 from orchestrator.errors import DivergedError
+from orchestrator.host import MemoryGauge, prepare_process
 from orchestrator.store import check_visible, open_store
-from orchestrator.worker.holding import Holding
-from orchestrator.worker.host import MemoryGauge, prepare_process
-from orchestrator.worker.links import Links
+from orchestrator.tasks.metrics import LabelMetrics
+from orchestrator.worker.checkpoint_writer import CheckpointWriter
+from orchestrator.worker.model_state import ModelState
+from orchestrator.worker.process_groups import ProcessGroups
 from orchestrator.worker.protocol import (
-    Assignment,
-    Board,
-    Handover,
-    Profile,
-    Remains,
-    SaveOrder,
-    Seat,
-    Source,
-    Stint,
+    RankAssignment,
+    RecoverableSteps,
+    RendezvousStore,
+    ReshardPlan,
+    SaveRequest,
+    TrainContext,
+    TrainStats,
+    WorkerInfo,
 )
-from orchestrator.worker.saving import Saving
-from orchestrator.worker.score import Deviation, Score
-from orchestrator.worker.shift import Shift
-from orchestrator.worker.vitals import Vitals
-from orchestrator.worker.warm_up import profile_of, rehearse
+from orchestrator.worker.status import WorkerStatus
+from orchestrator.worker.train_loop import TrainLoop
+from orchestrator.worker.warm_up import describe_worker, run_tiny_step
+
+#: The name of the side group in which rows move during a resize.
+_TRANSFER_GROUP = "rows"
 
 
 class Worker:
-    #: Exists only while the worker has a seat.
-    _shift: Shift
-
-    def __init__(self, work: Assignment, vitals: Vitals, board: Board, device: str, address: str) -> None:
-        self._work, self._job, self._vitals = work, work.job, vitals
+    def __init__(
+        self, context: TrainContext, status: WorkerStatus, rendezvous: RendezvousStore, device: str, address: str
+    ) -> None:
+        self._context = context
+        self._status = status
         self._device = torch.device("cuda", 0) if device == "cuda" else torch.device("cpu")
         prepare_process()
-        torch.set_num_threads(self._job.workers.threads)
+        torch.set_num_threads(context.job.workers.threads)
         if device == "cuda":
             torch.cuda.set_device(self._device)
-        self._store = open_store(work.run_dir)
-        self._links = Links(board, vitals, self._device, address)
-        self._holding = Holding(work, vitals, self._device)
-        self._saving = Saving(self._store, vitals, work.chunk_bytes)
-        self._gauge = MemoryGauge()
+        self._store = open_store(context.run_dir)
+        self._groups = ProcessGroups(rendezvous, status, self._device, address)
+        self._state = ModelState(context, status, self._device)
+        self._writer = CheckpointWriter(self._store, status, context.chunk_bytes)
+        self._memory = MemoryGauge()
+        #: This exists only while the worker has a rank.
+        self._current_loop: TrainLoop | None = None
 
-    def warm_up(self) -> Profile:
-        check_visible(self._store, self._work.witness_key)
-        for key, _ in self._work.train.dataset.segments:  # from object storage, to this machine
-            self._vitals.enter("storage")
-            with suppress(FileNotFoundError):  # the first read of it has it rebuilt
-                self._store.local_path(key)
-        rehearse(self._job, self._links, self._device)
+    def warm_up(self) -> WorkerInfo:
+        """Do all that is slow the first time, while the other workers still train."""
+        check_visible(self._store, self._context.lease_key)
+        for key, _ in self._context.train.dataset.segments:
+            self._status.enter("storage")
+            with suppress(FileNotFoundError):  # the first read of a missing file has it rebuilt
+                self._store.local_path(key)  # on object storage, this downloads it
+        run_tiny_step(self._context.job, self._groups, self._device)
         gc.collect()
-        gc.freeze()  # makes the collection after each generation quick
-        self._gauge.start()
-        return profile_of(self._job, self._holding.dense.head, self._device)
+        gc.freeze()  # this makes the collection after each generation quick
+        self._memory.start()
+        return describe_worker(self._context.job, self._state.dense.task, self._device)
 
-    def restore(self, seat: Seat, source: Source | None, step: int, may_rewind: bool) -> None:
-        """Take a seat with the state of a checkpoint, or with the initial state."""
+    def restore(self, assignment: RankAssignment, source: CheckpointRef | None, step: int, may_roll_back: bool) -> None:
+        """Take a rank with the state of a checkpoint, or with the initial state."""
         self.leave()
-        self._saving.cancel_save()
-        self._holding.load(seat, source, step, may_rewind)
-        self._take(seat, step)
+        self._writer.cancel_save()
+        self._state.load(assignment, source, step, may_roll_back)
+        self._join(assignment)
 
-    def rewind(self, step: int, own: bool, ward: bool) -> None:
-        self._holding.rewind(step, own, ward)
+    def roll_back(self, step: int, own_rows: bool, replica_rows: bool) -> None:
+        """Go back to a step of peer memory. A call of `reshard` follows."""
+        self._state.roll_back(step, own_rows, replica_rows)
 
-    def reshard(self, handover: Handover, seat: Seat | None) -> None:
-        """Trade rows with the other old and new workers, then take the new seat, if there is one."""
+    def reshard(self, plan: ReshardPlan, assignment: RankAssignment | None) -> None:
+        """Exchange rows with the other old and new workers. A worker that stays then takes its new rank."""
         self.leave()
-        rank = handover.workers.index(handover.worker)
-        group = self._links.join_side_group("rows", handover.generation, rank, len(handover.workers))
-        self._holding.trade(group, handover, seat)
-        if seat:
-            self._take(seat, handover.step)
+        rank = plan.workers.index(plan.worker)
+        group = self._groups.join_side_group(_TRANSFER_GROUP, plan.generation, rank, len(plan.workers))
+        self._state.reshard(group, plan, assignment)
+        if assignment:
+            self._join(assignment)
 
-    def train(self, until: int) -> Stint:
+    def train(self, until: int) -> TrainStats:
         """Train up to step `until`, or until the workers agree to halt."""
-        self._links.side_groups.pop("rows", None)
-        self._shift.train(until)
+        self._groups.close_side_group(_TRANSFER_GROUP)
+        self._loop.train(until)
         on_gpu = self._device.type == "cuda"
-        return self._shift.stint(torch.cuda.max_memory_reserved() if on_gpu else self._gauge.peak_bytes())
+        return self._loop.stats(torch.cuda.max_memory_reserved() if on_gpu else self._memory.peak_bytes())
 
-    def save(self, order: SaveOrder) -> None:
-        """Set this step's state aside. A pulse says when it has been written. Rank 0 has the dense part."""
-        seat, dense = self._shift.seat, self._holding.dense
-        self._shift.watch.enter("checkpoint")
-        if seat.rank == 0 and not dense.is_finite():
-            raise DivergedError.at("The dense model's weights", self._vitals.step)
-        state = dense.copy_state() if seat.rank == 0 else None
-        self._saving.save(order, self._shift.tables, state, seat.rank, point=not seat.guardians)
+    def save(self, request: SaveRequest) -> None:
+        """Copy this step's state aside. It is written in the background, and a heartbeat says when that is done."""
+        assignment = self._loop.assignment
+        self._loop.monitor.enter("checkpoint")
+        dense_state = None
+        if assignment.rank == 0:
+            if not self._state.dense.is_finite():
+                raise DivergedError.at("The dense model's weights", self._state.step)
+            dense_state = self._state.dense.copy_state()
+        # With peer memory, the undo log follows the replica's commits instead.
+        restart_undo_log = not assignment.replica_ranks
+        self._writer.save(request, self._state.step, assignment.rank, self._loop.tables, dense_state, restart_undo_log)
 
-    def evaluate(self) -> list[Score | Deviation]:
-        assert self._work.eval is not None
-        self._shift.watch.enter("other")
-        return self._shift.evaluate(self._work.eval)
+    def evaluate(self) -> list[LabelMetrics]:
+        assert self._context.eval is not None
+        return self._loop.evaluate(self._context.eval)
 
     def read_rows(self, table: str, index: np.ndarray) -> dict[str, np.ndarray]:
         """`index` lists ascending rows that this worker holds."""
-        (tables := self._shift.tables).flush()
-        return tables.copy(tables.held[table], index)
+        shards = self._loop.tables.shards
+        shards.flush()
+        return shards.read(shards.held[table], index)
 
     def write_rows(self, table: str, index: np.ndarray, parts: dict[str, np.ndarray]) -> None:
-        self._shift.tables.overwrite(table, index, parts)
+        self._loop.tables.overwrite(table, index, parts)
 
     def state_dict(self) -> dict[str, torch.Tensor]:
-        """A collective: the whole model under an export's names, with the tables as DTensors."""
-        return {**self._shift.tables.state_dict(), **self._holding.dense.head.state_dict()}
+        """The whole model under an export's names, with the tables as DTensors. This is a collective call."""
+        return {**self._loop.tables.state_dict(), **self._state.dense.task.state_dict()}
 
-    def leave(self) -> Remains | None:
-        """Give up the seat, and with it the group. Safe after any failure."""
-        self._links.leave()
-        self._saving.cancel_base()
-        if hasattr(self, "_shift"):
-            self._shift.end()
-            del self._shift
+    def leave(self) -> RecoverableSteps | None:
+        """Give up the rank, and with it the process group. This is safe after any failure."""
+        self._groups.leave()
+        self._writer.cancel_base()
+        if self._current_loop:
+            self._current_loop.close()
+            self._current_loop = None
         gc.collect()  # TorchRec's modules form cycles, which hold the old group's sockets and threads
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
-        return self._holding.remains()
+        return self._state.recoverable_steps()
 
-    def _take(self, seat: Seat, step: int) -> None:
-        self._vitals.step = step
-        self._shift = Shift(self._work, seat, self._holding, self._store, self._vitals)
-        self._shift.begin(self._links)
+    @property
+    def _loop(self) -> TrainLoop:
+        assert self._current_loop is not None, "the driver makes this call only to a worker that has a rank"
+        return self._current_loop
+
+    def _join(self, assignment: RankAssignment) -> None:
+        self._status.report_step(self._state.step, just_trained=False)
+        self._current_loop = TrainLoop(self._context, assignment, self._state, self._store, self._status)
+        self._current_loop.start(self._groups)

@@ -1,4 +1,4 @@
-"""A group of real worker processes without Ray. Forked from one that has torch loaded, they start in a blink."""
+"""A backend of real worker processes without Ray. Forked from one that has torch loaded, they start in a blink."""
 
 import multiprocessing
 import multiprocessing.connection
@@ -11,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from orchestrator.driver.messages import Died
+from orchestrator.cluster.backend import WorkerDied
+from orchestrator.parallel import run_locally
 from orchestrator.store import FolderStore, read_optional
-from orchestrator.tasks import here
-from orchestrator.worker.station import Station
+from orchestrator.worker.server import WorkerServer
 
 #: `make test-gpu` sets it. CUDA does not survive a fork, so those workers start from nothing.
 DEVICE = os.environ.get("SHARDWISE_TEST_DEVICE", "cpu")
@@ -22,7 +22,7 @@ CONTEXT = multiprocessing.get_context("forkserver" if DEVICE == "cpu" else "spaw
 CONTEXT.set_forkserver_preload(["tests.support.preload"])
 
 
-class FolderBoard:
+class FolderRendezvousStore:
     def __init__(self, folder):
         self.store = FolderStore(Path(folder).resolve())
 
@@ -34,12 +34,12 @@ class FolderBoard:
         return {key.replace("/~", "//"): read_optional(self.store, key) for key in keys}
 
 
-def _serve(pipe, worker, work, board, environment):
+def _serve(pipe, worker, context, rendezvous, environment):
     os.environ.update(environment)
-    station, sending = Station(worker, work, board, DEVICE, f"node-{worker}", "127.0.0.1"), threading.Lock()
+    server, sending = WorkerServer(worker, context, rendezvous, DEVICE, f"node-{worker}", "127.0.0.1"), threading.Lock()
 
     def answer(method, arguments):
-        reply = getattr(station, method)(*arguments)
+        reply = getattr(server, method)(*arguments)
         with sending:
             pipe.send(reply)
 
@@ -55,33 +55,33 @@ def _serve(pipe, worker, work, board, environment):
     os._exit(0)
 
 
-class ForkedGroup:
+class ForkedBackend:
     worker_needs = "1 CPU"
 
     def __init__(self, folder, gpus):
-        self.board, self.workers, self.gpus = FolderBoard(folder), {}, dict.fromkeys(gpus)
+        self.rendezvous, self.workers, self.gpus = FolderRendezvousStore(folder), {}, dict.fromkeys(gpus)
         self.environment = {}
 
-    share_out = staticmethod(here)
+    map_tasks = staticmethod(run_locally)
 
-    def brief(self, work):
-        self.work = work
+    def set_context(self, context):
+        self.context = context
 
     def now(self):
         return time.monotonic()
 
-    def hire(self, worker):
+    def start_worker(self, worker):
         ours, theirs = CONTEXT.Pipe()
         if (gpu := next((gpu for gpu, user in self.gpus.items() if user not in self.workers), None)) is not None:
             self.gpus[gpu], self.environment["CUDA_VISIBLE_DEVICES"] = worker, gpu  # as Ray does
         process = CONTEXT.Process(
-            target=_serve, args=(theirs, worker, self.work, self.board, self.environment), daemon=True
+            target=_serve, args=(theirs, worker, self.context, self.rendezvous, self.environment), daemon=True
         )
         process.start()
         theirs.close()
         self.workers[worker] = process, ours
 
-    def dismiss(self, worker):
+    def remove_worker(self, worker):
         process, pipe = self.workers.pop(worker)
         process.kill()
         pipe.close()
@@ -90,9 +90,9 @@ class ForkedGroup:
         with suppress(OSError):
             self.workers[worker][1].send(("call", (call, method, arguments)))
 
-    def ping(self, worker, orders):
+    def ping(self, worker, interrupts):
         with suppress(OSError):
-            self.workers[worker][1].send(("ping", (orders,)))
+            self.workers[worker][1].send(("ping", (interrupts,)))
 
     def receive(self, timeout_s):
         senders = {pipe: worker for worker, (_, pipe) in self.workers.items()}
@@ -101,7 +101,7 @@ class ForkedGroup:
             try:
                 messages.append(pipe.recv())
             except (EOFError, OSError):
-                messages.append(Died(senders[pipe], "died"))
+                messages.append(WorkerDied(senders[pipe], "died"))
         return messages
 
     def set_gauges(self, run, values):
@@ -113,7 +113,7 @@ class ForkedGroup:
     def leaving_nodes(self):
         return set()
 
-    def forget(self, generation):
+    def clear_rendezvous(self, generation):
         pass
 
 
@@ -125,17 +125,17 @@ def _gpus():
 
 
 @contextmanager
-def forked_group(job):
+def forked_backend(job):
     gpus = _gpus() if DEVICE == "cuda" else []
     if DEVICE == "cuda" and len(gpus) < job.workers.max:
         import pytest
 
         (pytest.skip if gpus else pytest.fail)(f"it needs {job.workers.max} GPUs, and this machine has {len(gpus)}")
     folder = tempfile.mkdtemp()
-    group = ForkedGroup(folder, gpus)
+    backend = ForkedBackend(folder, gpus)
     try:
-        yield group
+        yield backend
     finally:
-        for worker in list(group.workers):
-            group.dismiss(worker)
+        for worker in list(backend.workers):
+            backend.remove_worker(worker)
         shutil.rmtree(folder, ignore_errors=True)

@@ -78,9 +78,9 @@ class Scripted(Smooth):
     def forward(self, dense, embeddings, lengths):
         self.act()
         if self.watch and _context()[0] == "train":
-            seat, step = _context()[1]._shift.seat, _context()[1]._vitals.step
+            assignment, step = _context()[1]._loop.assignment, _context()[1]._state.step
             with open(self.folder / "seen.jsonl", "a") as log:
-                log.write(json.dumps([seat.generation, step, dense[:, -1].tolist()]) + "\n")
+                log.write(json.dumps([assignment.generation, step, dense[:, -1].tolist()]) + "\n")
         return super().forward(dense, embeddings, lengths)
 
     def act(self):
@@ -88,7 +88,11 @@ class Scripted(Smooth):
         for number, cue in enumerate(self.cues):
             if (cue.get("in", "train"), cue["step"], cue.get("rank", 0)) == (method, step, rank):
                 # Saves are in the background, and the tests want to know which one a fault goes back to.
-                if method == "train" and (every := worker._job.checkpoint.every_steps) and not cue.get("at_once"):
+                if (
+                    method == "train"
+                    and (every := worker._context.job.checkpoint.every_steps)
+                    and not cue.get("at_once")
+                ):
                     _hold(worker, lambda: max(saved_steps(worker._store), default=0) >= step // every * every)
                 try:
                     with open(self.folder / f"fired-{number}", "x") as proof:
@@ -106,27 +110,27 @@ def _context():
     if frame is None:
         return None, None, None, None
     found = frame.f_locals
-    worker, handover = found["self"], found.get("handover")
-    if frame.f_code.co_name == "rewind":
-        return "rewind", worker, 0, found["step"]
-    if handover:
-        return "reshard", worker, handover.workers.index(handover.worker), handover.step
+    worker, plan = found["self"], found.get("plan")
+    if frame.f_code.co_name == "roll_back":
+        return "roll_back", worker, 0, found["step"]
+    if plan:
+        return "reshard", worker, plan.workers.index(plan.worker), plan.step
     return (
         frame.f_code.co_name,
         worker,
-        (found.get("seat") or worker._shift.seat).rank,
-        found["step"] if frame.f_code.co_name == "restore" else worker._vitals.step,
+        (found.get("assignment") or worker._loop.assignment).rank,
+        found["step"] if frame.f_code.co_name == "restore" else worker._state.step,
     )
 
 
 def _hold(worker, until):
     while not until():
-        worker._vitals.enter("own")
+        worker._status.enter("compute")
         time.sleep(0.01)
 
 
 def _do(worker, folder, action, amount=None):
-    from orchestrator.control import desk
+    from orchestrator.control import commands
 
     if action == "kill":
         os.kill(os.getpid(), signal.SIGKILL)
@@ -142,7 +146,7 @@ def _do(worker, folder, action, amount=None):
         while time.monotonic() < end:
             torch.ones(300, 300) @ torch.ones(300, 300)
     elif action == "outlast":  # a peer's failure, and only then go on with the step
-        while not worker._vitals.aborted:
+        while not worker._status.aborted:
             time.sleep(0.01)
     elif action == "raise":
         raise ZeroDivisionError("a bug in the model")
@@ -162,7 +166,7 @@ def _do(worker, folder, action, amount=None):
     elif action == "delete-cache":
         shutil.rmtree(folder / "run" / "cache")
     elif action == "lag":  # as on a GPU
-        worker._shift._lag = 1
+        worker._loop._lag = 1
     elif action == "print":
         print("hello from the model")
     elif action == "await":  # until the test creates this file
@@ -179,9 +183,9 @@ def _do(worker, folder, action, amount=None):
     else:
         # These end in a halt, which rank 0 is told of. Waiting for it pins the change to this very step.
         if action == "resize":
-            desk.request_resize(worker._store, int(amount))
+            commands.request_resize(worker._store, int(amount))
         elif action == "stop":
-            desk.request_stop(worker._store)
+            commands.request_stop(worker._store)
         else:
             assert action == "hold"
-        _hold(worker, lambda: worker._vitals.halting)
+        _hold(worker, lambda: worker._status.halt_requested)

@@ -12,7 +12,7 @@ from unittest import mock
 
 import psutil
 
-from orchestrator.control.desk import read_status
+from orchestrator.control.commands import read_status
 from orchestrator.errors import UserError
 
 

@@ -10,8 +10,8 @@ import torch
 import xxhash
 from torch.nn.functional import binary_cross_entropy_with_logits, mse_loss
 
-from orchestrator.data.order import Order
-from orchestrator.embeddings.initial import seeded
+from orchestrator.checkpoint.initial_rows import seeded
+from orchestrator.data.order import SampleOrder
 from orchestrator.job.workload import table_specs
 from orchestrator.models.build import build_model, model_class
 from orchestrator.models.source import model_source
@@ -102,7 +102,7 @@ class Reference:
         positions = np.arange(within * batch, min((within + 1) * batch, self.train_rows))
         if not self.job.data.shuffle:
             return positions
-        return Order(range(self.train_rows), batch, self.job.train.seed).rows_at(epoch, positions)
+        return SampleOrder(range(self.train_rows), batch, self.job.train.seed).rows_at(epoch, positions)
 
     def train(self, until):
         dense = self.job.optimizer.dense

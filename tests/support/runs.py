@@ -15,15 +15,16 @@ import yaml
 from rich.console import Console
 from safetensors.numpy import load_file
 
+from orchestrator.checkpoint.history import Choice
 from orchestrator.data import cache
 from orchestrator.data.dataset import splits_of
 from orchestrator.data.sources import open_sources
 from orchestrator.driver import run
 from orchestrator.events import read_events
 from orchestrator.job.load import load_job
-from orchestrator.serving.export import Choice, export
+from orchestrator.serving.export import export
 from orchestrator.store import open_store
-from tests.support.forked import DEVICE, forked_group
+from tests.support.forked import DEVICE, forked_backend
 
 ROOT = Path(__file__).parent.parent.parent
 MODELS = Path(__file__).with_name("models.py")
@@ -108,7 +109,7 @@ class Case:
         overrides = [f"{key.replace('__', '.')}={value}" for key, value in settings.items()]
         return load_job(self.file, overrides, None if workers is None else str(workers))
 
-    def train(self, workers=1, group=forked_group, **settings):
+    def train(self, workers=1, group=forked_backend, **settings):
         """In this process. What the run says is kept in `said`."""
         output = io.StringIO()
         try:

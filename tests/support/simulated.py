@@ -19,35 +19,44 @@ from orchestrator.checkpoint.history import History
 from orchestrator.checkpoint.manifest import File
 from orchestrator.checkpoint.reader import files_of
 from orchestrator.checkpoint.retention import Inventory, Retention
-from orchestrator.control.mailbox import Mailbox
+from orchestrator.cluster.backend import WorkerDied
+from orchestrator.control.request_queue import RequestQueue
 from orchestrator.data.dataset import Split
-from orchestrator.driver import briefing
-from orchestrator.driver.clerk import Clerk
+from orchestrator.driver.checkpoint_coordinator import CheckpointCoordinator
 from orchestrator.driver.controller import Controller
-from orchestrator.driver.journal import Journal
-from orchestrator.driver.messages import Died
 from orchestrator.driver.planning import Planning
-from orchestrator.driver.progress import Progress
-from orchestrator.driver.saver import Saver
-from orchestrator.worker.protocol import Answered, Profile, Pulse, Raised, Returned, Stint, Written
+from orchestrator.driver.restore_point import RestorePoint
+from orchestrator.prepare import run_spec
+from orchestrator.rows.request_handler import RowRequestHandler
+from orchestrator.telemetry.event_logger import EventLogger
+from orchestrator.telemetry.progress import Progress
+from orchestrator.worker.protocol import (
+    CallError,
+    CallResult,
+    Heartbeat,
+    PingReply,
+    TrainStats,
+    WorkerInfo,
+    WriteComplete,
+)
 from planner.specs import DenseSpec
 
 STEP_S, WARM_UP_S, CALL_S = 1.0, 6.0, 0.2
 
 
 @dataclass
-class Pretender:
+class FakeWorker:
     node: str | None = None
     frozen: bool = False
     #: Calls not yet answered, as (number, method, arguments, when it began).
     calls: list = field(default_factory=list)
     pings: int = 0
-    seat: object = None
+    assignment: object = None
     reports: list = field(default_factory=list)
 
 
 class Simulation:
-    """Both the group and the desk. Each node has room for one worker. `at` scripts what happens when."""
+    """The cluster backend and the lease in one. Each node has room for one worker. `at` scripts what happens when."""
 
     worker_needs = "1 CPU"
 
@@ -64,31 +73,23 @@ class Simulation:
 
     def run(self):
         self.case.run_dir.mkdir(exist_ok=True)
-        known = History(self.store, print)
-        found = briefing.survey(self.job, known)
-        origin, workload = found.origin, found.workload
-        work = briefing.assignment(found, (Split(None, range(641)), None), self.store.location, "")
+        history = History(self.store, print)
+        spec = run_spec.check(self.job, history)
+        context = run_spec.train_context(spec, (Split(None, range(641)), None), self.store.location, "")
         output = io.StringIO()
-        journal = Journal(self.store, work, Progress(Console(file=output)), self)
+        events = EventLogger(self.store, context, Progress(Console(file=output)), self)
+        restore_point = RestorePoint(history, None)
+        retention = Retention(self.store, history, Inventory(), lambda _: None)
         try:
-            saver = Saver(
-                work,
-                origin,
-                known,
-                Retention(self.store, known, Inventory(), lambda _: None),
-                None,
-                self.store,
-                journal,
-                self.now,
-            )
             return Controller(
-                work,
-                Planning(self.job, workload),
-                saver,
-                Clerk(Mailbox(self.store, 1), origin, journal),
-                self,
-                self,
-                journal,
+                context=context,
+                backend=self,
+                lease=self,
+                planning=Planning(self.job, spec.workload),
+                restore_point=restore_point,
+                checkpoints=CheckpointCoordinator(context, spec.origin, restore_point, retention, events, self.now),
+                row_requests=RowRequestHandler(RequestQueue(self.store, 1), spec.origin, events.edited),
+                events=events,
                 rebuild_cache=None,
             ).run()
         finally:
@@ -111,7 +112,7 @@ class Simulation:
         for worker, one in self.workers.items():
             if one.node == node:
                 one.frozen = True
-                self.inbox.append(Died(worker, "died"))
+                self.inbox.append(WorkerDied(worker, "died"))
 
     def freeze(self, node):
         next(one for one in self.workers.values() if one.node == node).frozen = True
@@ -119,7 +120,7 @@ class Simulation:
     def ask_for(self, workers):
         self.target = workers
 
-    # The desk.
+    # The lease.
 
     def publish(self, state, step, workers):
         if not self.states or self.states[-1][1:] != (state, len(workers)):
@@ -128,15 +129,15 @@ class Simulation:
     def check(self):
         pass
 
-    # The group.
+    # The cluster backend.
 
     def now(self):
         return self.clock
 
-    def hire(self, worker):
-        self.workers[worker] = Pretender()
+    def start_worker(self, worker):
+        self.workers[worker] = FakeWorker()
 
-    def dismiss(self, worker):
+    def remove_worker(self, worker):
         del self.workers[worker]
 
     def call(self, worker, call, method, arguments):
@@ -147,14 +148,14 @@ class Simulation:
         if method == "restore":
             self.step = arguments[2]
         if method in ("restore", "reshard"):
-            self.workers[worker].seat = arguments[method == "reshard"]
+            self.workers[worker].assignment = arguments[method == "reshard"]
 
-    def ping(self, worker, orders):
+    def ping(self, worker, interrupts):
         one = self.workers[worker]
         one.pings += 1
-        self.halting |= any(method == "train" and call <= orders.halt_through for call, method, *_ in one.calls)
-        if not one.frozen and one.calls and one.calls[0][0] <= orders.abort_through:
-            self.inbox.append(Raised(worker, one.calls.pop(0)[0], "aborted", self._pulse(worker)))
+        self.halting |= any(method == "train" and call <= interrupts.halt_through for call, method, *_ in one.calls)
+        if not one.frozen and one.calls and one.calls[0][0] <= interrupts.abort_through:
+            self.inbox.append(CallError(worker, one.calls.pop(0)[0], "aborted", self._heartbeat(worker)))
 
     def set_gauges(self, run, values):
         pass
@@ -165,7 +166,7 @@ class Simulation:
     def leaving_nodes(self):
         return set(self.leaving)
 
-    def forget(self, generation):
+    def clear_rendezvous(self, generation):
         pass
 
     def receive(self, timeout_s):
@@ -184,7 +185,7 @@ class Simulation:
             ended = self.halting or self.step >= training[0].calls[0][2][0]
         for worker, one in self.workers.items():
             if one.node and not one.frozen:
-                self.inbox += [Answered(worker, self._pulse(worker))] * one.pings
+                self.inbox += [PingReply(worker, self._heartbeat(worker))] * one.pings
                 one.pings = 0
                 if one.calls:
                     call, method, arguments, began_at = one.calls[0]
@@ -195,29 +196,29 @@ class Simulation:
                     ):
                         one.calls.pop(0)
                         self.inbox.append(
-                            Returned(worker, call, self._result(one, method, arguments), self._pulse(worker))
+                            CallResult(worker, call, self._result(one, method, arguments), self._heartbeat(worker))
                         )
         messages, self.inbox = self.inbox, []
         return messages
 
     def _result(self, one, method, arguments):
         if method == "warm_up":
-            return Profile(one.node, 1, 2**40, None, DenseSpec())
+            return WorkerInfo(one.node, 1, 2**40, None, DenseSpec())
         if method == "save":
             for folder in filter(None, (arguments[0].folder, arguments[0].base_folder)):
-                held = tuple(one.seat.plan.held_by(one.seat.rank).values())
-                names = {f"rows-{one.seat.rank}-0": held} if held else {}
-                names |= {"dense": ()} if one.seat.rank == 0 and folder == arguments[0].folder else {}
+                held = tuple(one.assignment.plan.held_by(one.assignment.rank).values())
+                names = {f"rows-{one.assignment.rank}-0": held} if held else {}
+                names |= {"dense": ()} if one.assignment.rank == 0 and folder == arguments[0].folder else {}
                 files = [
                     File(key=f"{folder}/{n}.safetensors", bytes=1, checksum="", ranges=r) for n, r in names.items()
                 ]
-                one.reports.append(Written(folder, tuple(files), 0, 0.0))
-        return Stint(self.step, STEP_S, 0) if method == "train" else None
+                one.reports.append(WriteComplete(folder, tuple(files), 0, 0.0))
+        return TrainStats(self.step, STEP_S, 0) if method == "train" else None
 
-    def _pulse(self, worker):
+    def _heartbeat(self, worker):
         one = self.workers[worker]
         reports, one.reports = tuple(one.reports), []
-        return Pulse(
+        return Heartbeat(
             worker, one.node, "peers", self.step, 0.0, self.step, self.clock - self.stepped_at, reports=reports
         )
 
@@ -228,7 +229,11 @@ class Metered(Simulation):
     def run(self):
         self.busy_s, self.pings, self._stack = Counter(), 0, [["other", time.process_time()]]
         metered = [(Controller, "_train", "train"), (Controller, "_resize", "resize"), (Planning, "plan", "plan")]
-        metered += [(Controller, "_save", "checkpoint"), (Saver, "_land", "checkpoint"), (Simulation, "receive", "")]
+        metered += [
+            (Controller, "_save", "checkpoint"),
+            (CheckpointCoordinator, "_commit", "checkpoint"),
+            (Simulation, "receive", ""),
+        ]
         with ExitStack() as patches:
             for owner, name, account in metered:
                 patches.enter_context(mock.patch.object(owner, name, self._booked(getattr(owner, name), account)))
@@ -238,9 +243,9 @@ class Metered(Simulation):
         pickle.dumps(arguments)
         super().call(worker, call, method, arguments)
 
-    def ping(self, worker, orders):
+    def ping(self, worker, interrupts):
         self.pings += 1
-        super().ping(worker, orders)
+        super().ping(worker, interrupts)
 
     def _booked(self, function, account):
         def booked(*arguments):

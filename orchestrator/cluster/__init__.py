@@ -1,0 +1,1 @@
+"""All code that imports Ray, apart from `sizing/calibrate.py`. `backend` has the interface that the driver uses."""

@@ -1,0 +1,335 @@
+"""The update on CPU: merge a table's duplicate ids, then apply its rule to each row that was looked up.
+
+The formulas are in `planner.rules`. Rows are raw addresses of `size` bytes of float32, whose padding is zero.
+"""
+
+import math
+from typing import NamedTuple
+
+import numba
+import numpy as np
+from numba import types
+from numpy import float32, uint64
+
+from orchestrator import simd
+from orchestrator.simd import lanes_sum, load1, load4, load16, prefetch, sqrt, store
+from planner.rules import RULES
+
+RULE_CODES = {name: code for code, name in enumerate(RULES)}
+_SGD, _ADAGRAD, _ROWWISE, _ADAM, _PARTIAL_ADAM, _LAMB, _PARTIAL_LAMB, _LARS, _COUNTED = (
+    RULE_CODES[name] for name in RULES if name != "none"
+)
+DECAY_CODES = {None: 0, "l2": 1, "decoupled": 2, "adagradw": 3}
+_L2, _DECOUPLED, _ADAGRADW = 1, 2, 3
+#: Rows that are asked of memory ahead of their turn.
+_AHEAD = 24
+_row_function = numba.njit(error_model="numpy", forceinline=True)
+
+
+class ShardAddresses(NamedTuple):
+    """The address of each part's first held row, or 0 where the rule has no such part."""
+
+    rule: int = 0
+    decay: int = 0
+    dim: int = 0
+    padded_dim: int = 0
+    half: int = 0
+    first_row: int = 0
+    #: Where rows are out of order, as in a cache: the address of an int32 every 16 bytes that says which each is.
+    slot_records: int = 0
+    #: Seeds the stochastic rounding.
+    key: int = 0
+    weight: int = 0
+    momentum1: int = 0
+    momentum2: int = 0
+    prev_iter: int = 0
+    row_counter: int = 0
+
+
+class Settings(NamedTuple):
+    """Zero turns a setting off."""
+
+    step: float = 0.0
+    lr: float = 0.0
+    eps: float = 0.0
+    beta1: float = 0.0
+    beta2: float = 0.0
+    momentum: float = 0.0
+    eta: float = 0.0
+    weight_decay: float = 0.0
+    max_norm: float = 0.0
+    halflife: float = 0.0
+    adjustment_iter: float = 0.0
+    counter_sgd: float = 0.0
+    adjustment_ub: float = 0.0
+    tail_id_threshold: float = 0.0
+    cowclip: float = 0.0
+    weight_norm_coefficient: float = 0.0
+    lower_bound: float = 0.0
+
+
+@_row_function
+def _blend(target: int, keep: float, source: int, add: float, size: int) -> None:
+    """target = keep * target + add * source"""
+    for at in range(0, size - 63, 64):
+        store(target + at, load16(target + at) * keep + load16(source + at) * add)
+    for at in range(size & -64, size, 16):
+        store(target + at, load4(target + at) * keep + load4(source + at) * add)
+
+
+@_row_function
+def _scale(target: int, source: int, factor: float, size: int) -> None:
+    """target = factor * source"""
+    for at in range(0, size - 63, 64):
+        store(target + at, load16(source + at) * factor)
+    for at in range(size & -64, size, 16):
+        store(target + at, load4(source + at) * factor)
+
+
+@_row_function
+def _squares(row: int, size: int) -> float32:
+    total = float32(0)
+    for at in range(0, size - 63, 64):
+        total += lanes_sum(load16(row + at) * load16(row + at))
+    for at in range(size & -64, size, 16):
+        total += lanes_sum(load4(row + at) * load4(row + at))
+    return total
+
+
+@_row_function
+def _adagrad(w: int, g: int, m: int, size: int, keep: float, s: Settings) -> None:
+    for at in range(0, size, 16):
+        squares = load4(m + at) + load4(g + at) * load4(g + at)
+        store(m + at, squares)
+        store(w + at, load4(w + at) * keep - load4(g + at) * s.lr / (sqrt(squares) + s.eps))
+
+
+@_row_function
+def _rowwise_rate(g: int, m: int, size: int, dim: int, s: Settings) -> float32:
+    squares = load1(m) + _squares(g, size) / float32(dim)
+    store(m, squares)
+    return float32(s.lr) / (np.sqrt(squares) + float32(s.eps))
+
+
+@_row_function
+def _adam(w: int, g: int, row: int, size: int, table: ShardAddresses, s: Settings, bias1: float, bias2: float) -> None:
+    """Adam and LAMB, whole or partial. The gradient's place ends up holding the direction."""
+    m = table.momentum1 + row * size
+    _blend(m, s.beta1, g, 1 - s.beta1, size)
+    if table.rule in (_PARTIAL_ADAM, _PARTIAL_LAMB):
+        v = table.momentum2 + row * 4
+        store(v, s.beta2 * load1(v) + (1 - s.beta2) * _squares(g, size) / table.dim)
+        _scale(g, m, 1 / bias1 / (math.sqrt(load1(v) / bias2) + s.eps), size)
+    else:
+        v = table.momentum2 + row * size
+        for at in range(0, size, 16):
+            second = load4(v + at) * s.beta2 + load4(g + at) * load4(g + at) * (1 - s.beta2)
+            store(v + at, second)
+            store(g + at, load4(m + at) / bias1 / (sqrt(second / bias2) + s.eps))
+    _blend(g, 1.0, w, s.weight_decay, size)
+    trust = 1.0
+    if table.rule in (_LAMB, _PARTIAL_LAMB):
+        direction = _squares(g, size)
+        trust = math.sqrt(_squares(w, size) / direction) if direction else 0.0
+    _blend(w, 1.0, g, -s.lr * trust, size)
+
+
+@_row_function
+def _lars(w: int, g: int, m: int, size: int, s: Settings) -> None:
+    weight_norm = math.sqrt(_squares(w, size))
+    divisor = math.sqrt(_squares(g, size)) + s.weight_decay * weight_norm
+    _blend(g, 1.0, w, s.weight_decay, size)
+    _blend(m, s.momentum, g, s.lr * s.eta * weight_norm / divisor if divisor else 0.0, size)
+    _blend(w, 1.0, m, -1.0, size)
+
+
+@_row_function
+def _counted(w: int, g: int, spare: int, row: int, size: int, table: ShardAddresses, s: Settings) -> None:
+    last, counter = table.prev_iter + row * 4, table.row_counter + row * 4
+    gap = s.step - load1(last) if load1(last) else 1.0
+    count = 1 + load1(counter) * (2 ** (-gap / s.halflife) if s.halflife else 1.0)
+    store(counter, count)
+    store(last, s.step)
+    _scale(spare, g, 1.0, size)
+    _blend(spare, 1.0, w, s.weight_decay if table.decay == _L2 else 0.0, size)
+    rate = plain_rate = float(_rowwise_rate(spare, table.momentum1 + row * 4, size, table.dim, s))
+    keep = 1.0
+    if s.cowclip:
+        limit = count * max(s.weight_norm_coefficient * math.sqrt(_squares(w, size)), s.lower_bound)
+        norm = math.sqrt(_squares(spare, size))
+        rate *= limit / norm if norm > limit else 1.0
+        keep -= s.weight_decay * (rate if table.decay == _L2 else s.lr)
+    elif s.step > s.adjustment_iter:
+        if s.counter_sgd and count > s.tail_id_threshold:
+            rate = s.lr / (math.sqrt(s.adjustment_ub * count) + s.eps)
+        if table.decay == _ADAGRADW:
+            keep -= s.weight_decay * s.lr
+            missed = keep ** (min(gap, s.step - (s.adjustment_iter or -1.0)) - 1)
+            keep, rate = keep * missed, missed * (rate if s.halflife else plain_rate * math.sqrt(count))
+        else:
+            keep -= s.halflife / count * s.weight_decay * (plain_rate if table.decay == _L2 else s.lr)
+    _blend(w, keep, g, -rate, size)
+
+
+@_row_function
+def _round_to_half(target: int, source: int, count: int, key: uint64) -> None:
+    """Up or down with the odds that keep the mean. The dice follow from `key`, so every plan throws the same."""
+    for column in range(count):
+        bits = key + uint64(column + 1) * uint64(0x9E3779B97F4A7C15)
+        bits = (bits ^ (bits >> uint64(30))) * uint64(0xBF58476D1CE4E5B9)
+        bits = (bits ^ (bits >> uint64(27))) * uint64(0x94D049BB133111EB)
+        value = load1(source + 4 * column)
+        spacing = max(simd.binade(value), 2.0**-14) * 2.0**-10
+        simd.store_half(target + 2 * column, np.floor(value / spacing + (bits >> uint64(40)) * 2.0**-24) * spacing)
+
+
+@_row_function
+def _fetch(first_row: int, row: int, row_bytes: int) -> None:
+    line, end = (first_row + row * row_bytes) & -64, first_row + (row + 1) * row_bytes
+    while line < end:
+        prefetch(line)
+        line += 64
+
+
+@numba.njit
+def _merge(ids: np.ndarray, share: int, shares: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each different id of this share, its last place in `ids`; and for each place, the one before, or -1."""
+    bits = 2
+    while 1 << bits < 2 * len(ids):
+        bits += 1
+    numbers = np.full(1 << bits, -1, np.int32)
+    last, before = np.empty(len(ids), np.int32), np.empty(len(ids), np.int32)
+    mask, count = uint64((1 << bits) - 1), 0
+    for place in range(len(ids)):
+        row = ids[place]
+        if shares > 1 and (row >> 4) % shares != share:  # 16 neighbours share a cache line of per-row state
+            continue
+        slot = (uint64(row) * uint64(0x9E3779B97F4A7C15)) >> uint64(64 - bits)
+        while numbers[slot] >= 0 and ids[uint64(last[uint64(numbers[slot])])] != row:
+            slot = (slot + uint64(1)) & mask
+        if numbers[slot] < 0:
+            numbers[slot], before[place], last[uint64(count)] = count, -1, place
+            count += 1
+        else:
+            before[place], last[uint64(numbers[slot])] = last[uint64(numbers[slot])], place
+    return last[:count], before
+
+
+@_row_function
+def _step_rows(
+    table: ShardAddresses,
+    s: Settings,
+    rule: int,
+    size: int,
+    half: int,
+    g: int,
+    ids: np.ndarray,
+    last: np.ndarray,
+    before: np.ndarray,
+    sources: np.ndarray,
+    id_weights: np.ndarray,
+) -> None:
+    """`g` is scratch space for three rows."""
+    row_bytes, weighted = size >> half, len(id_weights) > 0
+    widened, spare = g + size, g + 2 * size
+    bias1, bias2 = 1 - s.beta1**s.step, 1 - s.beta2**s.step
+    first_bytes = 4 if rule in (_ROWWISE, _COUNTED) else size if table.momentum1 else 0
+    second_bytes = 4 if rule in (_PARTIAL_ADAM, _PARTIAL_LAMB) else size if table.momentum2 else 0
+    keep = 1 - s.lr * s.weight_decay if table.decay == _DECOUPLED else 1.0
+
+    for number in range(len(last)):
+        coming = ids[uint64(last[uint64(min(number + _AHEAD, len(last) - 1))])]
+        _fetch(table.weight, coming, row_bytes)
+        _fetch(table.momentum1, coming, first_bytes)
+        _fetch(table.momentum2, coming, second_bytes)
+
+        # Spelled out here: handing arrays to a function costs an atomic count for each.
+        at = uint64(last[number])
+        row, id_weight = ids[at], id_weights[at] if weighted else float32(1)
+        _scale(g, sources[at], id_weight, size)
+        while before[at] >= 0:
+            at = uint64(before[at])
+            if weighted:
+                id_weight = id_weights[at]
+            _blend(g, 1.0, sources[at], id_weight, size)
+
+        w = stored = table.weight + row * row_bytes
+        if half:
+            w = widened
+            for column in range(table.dim):
+                store(w + 4 * column, simd.load_half(stored + 2 * column))
+        m = table.momentum1 + row * first_bytes
+        if s.weight_decay and table.decay == _L2 and rule != _COUNTED:
+            _blend(g, 1.0, w, s.weight_decay, size)
+
+        if rule == _ROWWISE:
+            _blend(w, keep, g, -_rowwise_rate(g, m, size, table.dim, s), size)
+        elif rule == _SGD:
+            _blend(w, keep, g, -s.lr, size)
+        elif rule == _ADAGRAD:
+            _adagrad(w, g, m, size, keep, s)
+        elif rule == _LARS:
+            _lars(w, g, m, size, s)
+        elif rule == _COUNTED:
+            _counted(w, g, spare, row, size, table, s)
+        else:
+            _adam(w, g, row, size, table, s, bias1, bias2)
+
+        if s.max_norm:
+            _scale(w, w, min(s.max_norm / math.sqrt(_squares(w, size)), 1.0), size)
+        if half:
+            dice = uint64(table.key) ^ (uint64(s.step) * uint64(0xD1B54A32D192ED03))
+            number = table.first_row + (simd.load_int32(table.slot_records + 16 * row) if table.slot_records else row)
+            _round_to_half(stored, w, table.dim, dice + uint64(number) * uint64(0xAEF17502108EF2D9))
+
+
+_IDS, _WEIGHTS, _GRADIENT = types.int64[::1], types.float32[::1], types.float32[:, :]
+_SIGNATURE = types.void(
+    numba.typeof(ShardAddresses()), numba.typeof(Settings()), _IDS, _IDS, _WEIGHTS, _GRADIENT, types.int64, types.int64
+)
+
+
+@numba.njit(_SIGNATURE, cache=True, nogil=True, error_model="numpy")
+def update_rows(
+    table: ShardAddresses,
+    s: Settings,
+    ids: np.ndarray,
+    offsets: np.ndarray,
+    id_weights: np.ndarray,
+    gradient: np.ndarray,
+    share: int,
+    shares: int,
+) -> None:
+    """Step one table. `offsets` bound its bags in `ids`, feature after feature, and `gradient` is its columns.
+
+    `id_weights` may be empty. Calls with the same `shares` touch different rows, and may run at once.
+    """
+    size, samples = 4 * table.padded_dim, len(gradient)
+    first = offsets[0]
+    ids, id_weights = ids[first : offsets[-1]], id_weights[first : offsets[-1]]
+    sources = np.empty(len(ids), np.int64)
+    packed = np.empty((len(offsets), table.padded_dim), np.float32)
+    for feature in range((len(offsets) - 1) // samples):
+        for sample in range(samples):
+            bag = feature * samples + sample
+            # Side by side, the bags' gradients stay in the cache while ids visit them in any order.
+            source = np.int64(packed.ctypes.data) + bag * size
+            _scale(source, np.int64(gradient.ctypes.data) + sample * gradient.strides[0] + feature * size, 1.0, size)
+            for place in range(offsets[bag] - first, offsets[bag + 1] - first):
+                sources[uint64(place)] = source
+    last, before = _merge(ids, share, shares)
+
+    scratch = np.zeros((3, table.padded_dim), np.float32)
+    g, usual = np.int64(scratch.ctypes.data), table.rule == _ROWWISE and not table.half
+    # The same code each time: constants let the compiler drop its loops and branches for the usual cases.
+    if usual and size == 64:
+        _step_rows(table, s, _ROWWISE, 64, 0, g, ids, last, before, sources, id_weights)
+    elif usual and size == 128:
+        _step_rows(table, s, _ROWWISE, 128, 0, g, ids, last, before, sources, id_weights)
+    elif usual and size == 256:
+        _step_rows(table, s, _ROWWISE, 256, 0, g, ids, last, before, sources, id_weights)
+    elif usual and size == 512:
+        _step_rows(table, s, _ROWWISE, 512, 0, g, ids, last, before, sources, id_weights)
+    else:
+        _step_rows(table, s, table.rule, size, table.half, g, ids, last, before, sources, id_weights)
+    scratch[0, 0] = packed[0, 0]  # keeps both alive for as long as their addresses are in use

@@ -1,0 +1,58 @@
+"""A job's settings as the update kernel takes them. It needs no torch."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import xxhash
+
+from orchestrator.embeddings.backends import cpu_kernel
+from orchestrator.job.optimizers import SparseOptimizer
+from orchestrator.job.schema import Job
+from planner.specs import TableSpec
+
+NO_WEIGHTS = np.empty(0, np.float32)
+
+
+def shard_of(
+    job: Job, table: TableSpec, parts: Mapping[str, np.ndarray], first_row: int, slot_records: np.ndarray | None
+) -> cpu_kernel.ShardAddresses:
+    """Bare addresses: the caller keeps the arrays alive."""
+    return cpu_kernel.ShardAddresses(
+        rule=cpu_kernel.RULE_CODES[table.rule],
+        decay=cpu_kernel.DECAY_CODES[job.sparse_of(table.name).weight_decay_mode],
+        dim=table.dim,
+        padded_dim=table.padded_dim,
+        half=int(table.half),
+        first_row=first_row,
+        slot_records=0 if slot_records is None else slot_records.ctypes.data,
+        key=xxhash.xxh3_64_intdigest(table.name.encode(), job.train.seed) >> 1,
+        **{part: values.ctypes.data for part, values in parts.items()},
+    )
+
+
+def settings_of(settings: SparseOptimizer) -> cpu_kernel.Settings:
+    values = dict(settings)
+    if counter := settings.counter:
+        values |= dict(counter) | dict(counter.cowclip or ())
+        values |= {"counter_sgd": counter.learning_rate_mode == "counter_sgd", "cowclip": counter.cowclip is not None}
+    return cpu_kernel.Settings(*(float(values.get(name) or 0) for name in cpu_kernel.Settings._fields))
+
+
+def stepped(
+    job: Job,
+    table: TableSpec,
+    rows: np.ndarray,
+    parts: Mapping[str, np.ndarray],
+    gradient: np.ndarray,
+    steps_done: int,
+    earlier_steps: int,
+) -> dict[str, np.ndarray]:
+    """What some different rows would be after a training step that gave them this gradient."""
+    padded = {p.name: np.pad(parts[p.name], ((0, 0), (0, p.padded_width - p.width))) for p in table.parts}
+    slot_records, settings = np.repeat(rows.astype(np.int32), 4), job.sparse_of(table.name)
+    now = settings_of(settings)._replace(step=earlier_steps + steps_done + 1.0, lr=settings.lr_at(steps_done))
+    places, gradient = np.arange(len(rows) + 1), np.pad(gradient, ((0, 0), (0, table.padded_dim - table.dim)))
+    cpu_kernel.update_rows(
+        shard_of(job, table, padded, 0, slot_records), now, places[:-1], places, NO_WEIGHTS, gradient, 0, 1
+    )
+    return {part.name: padded[part.name][:, : part.width] for part in table.parts}

@@ -1,0 +1,90 @@
+"""The input distribution: a batch's ids travel to the workers that hold their rows, starting one step early.
+
+These are the stages of TorchRec's `TrainPipelineSparseDist`, which cannot be used as it is, because it rewrites the
+model by tracing it. As there, a GPU gives them a stream of their own, and the host waits only for that one.
+Their exchange queues behind the step before, which keeps the host at most one step ahead of the GPU.
+"""
+
+import itertools
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from orchestrator.embeddings.features import Features, IdBatch, to_device
+
+
+class InputDist:
+    def __init__(
+        self, module: Any, features: Features, local_tables: Sequence[tuple[str, int]], device: torch.device
+    ) -> None:
+        """`local_tables` has this worker's tables with their numbers of features, in the order that ids arrive."""
+        self._module = module
+        self._features = features
+        self._local_tables = local_tables
+        self._device = device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def start(self, ids: IdBatch) -> "PendingInputDist":
+        """Begin to exchange how many ids each worker will send. This is a collective call."""
+        context = self._module.create_context()
+        with _on_stream(self._stream):
+            lengths = to_device(ids.lengths, self._device)
+            sizes = self._module.input_dist(context, self._features.jagged(ids))
+        return PendingInputDist(context, lengths, sizes, self._local_tables, self._stream)
+
+
+class PendingInputDist:
+    """An input distribution in flight. `send_ids` and `wait` are collective calls."""
+
+    def __init__(
+        self, context: Any, lengths: Tensor, sizes: Any, local_tables: Sequence[tuple[str, int]], stream: Any
+    ) -> None:
+        #: TorchRec's record of this batch, which its output distribution needs.
+        self.context = context
+        #: The bag lengths of this worker's own samples, as [column, slot].
+        self.lengths = lengths
+        self._sizes = sizes
+        self._ids: Any = None
+        self._local_tables = local_tables
+        self._stream = stream
+
+    def send_ids(self) -> None:
+        """Wait for the sizes, and begin to exchange the ids."""
+        if self._ids is None:
+            with _on_stream(self._stream):
+                self._ids = self._sizes.wait()
+
+    def wait(self) -> tuple[Any, dict[str, Tensor]]:
+        """Returns what TorchRec's lookup takes, and each local table's ids as a view into that."""
+        self.send_ids()
+        with _on_stream(self._stream):
+            arrived = self._ids.wait()
+            ids_by_table = self._split_by_table(arrived)
+        if self._stream:
+            main_stream = torch.cuda.current_stream()
+            main_stream.wait_stream(self._stream)
+            for used in (arrived, self.context, self.lengths):
+                used.record_stream(main_stream)
+        return arrived, ids_by_table
+
+    def _split_by_table(self, arrived: Any) -> dict[str, Tensor]:
+        """TorchRec delivers one jagged tensor for each kind of sharding."""
+        ids_by_table = {}
+        tables = iter(self._local_tables)
+        for jagged in arrived:
+            if not jagged.keys():
+                continue
+            bounds = [0, *itertools.accumulate(jagged.length_per_key())]
+            feature = 0
+            while feature < len(bounds) - 1:
+                name, features = next(tables)
+                ids_by_table[name] = jagged.values()[bounds[feature] : bounds[feature + features]]
+                feature += features
+        return ids_by_table
+
+
+def _on_stream(stream: Any) -> AbstractContextManager[Any]:
+    return torch.cuda.stream(stream) if stream else nullcontext()

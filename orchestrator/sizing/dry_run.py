@@ -1,0 +1,98 @@
+"""`shardwise plan`: gather what the planner needs to know, and note what had to be assumed."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from orchestrator.errors import MissingDataError, UserError
+from orchestrator.host import host_cores, host_memory_bytes
+from orchestrator.job import strict_yaml
+from orchestrator.job.devices import check_device
+from orchestrator.job.hardware import hardware_of
+from orchestrator.job.load import read_text
+from orchestrator.job.schema import Job
+from orchestrator.job.workload import workload_of
+from orchestrator.models.catalog import BUILT_IN
+from orchestrator.models.sizing import dense_size
+from planner.advice import explain_no_fit
+from planner.fleet import Fleet, NodeType, from_launcher
+from planner.profiles import CPU, USABLE_HOST_SHARE
+from planner.report import Report, build_report
+from planner.specs import Cluster, Workload
+from planner.units import counted
+
+
+def dry_run(job_file: Path, job: Job, cluster_file: Path | None) -> Report:
+    assumptions: list[str] = []
+    workload = _workload(job, assumptions)
+    fleet = _launched_fleet(job, cluster_file) if cluster_file else _assumed_fleet(job, assumptions)
+    check_device(job, fleet.hardware.device)
+    least, most = job.workers.min, job.workers.max
+    if (capacity := fleet.capacity) is not None:
+        if least > capacity:
+            raise UserError(
+                f"{cluster_file} has room for {counted(capacity, 'worker')}, and the job needs {least}. "
+                "Raise its max_workers, or ask for fewer."
+            )
+        if most > capacity:
+            assumptions.append(f"{cluster_file} has room for only {counted(capacity, 'worker')}.")
+        most = min(most, capacity) if "max" in job.workers.model_fields_set else capacity
+
+    def cluster_of(workers: int) -> Cluster:
+        return replace(fleet.cluster(workers), disk_bytes=job.workers.disk)
+
+    report = build_report(workload, cluster_of, range(least, most + 1), assumptions)
+    if report is None:
+        raise UserError(f"{job_file}: {explain_no_fit(workload, cluster_of(most))}")
+    return report
+
+
+def _workload(job: Job, assumptions: list[str]) -> Workload:
+    dense, why = dense_size(job), "The job names no data"
+    unsized = [name for name, table in job.tables.items() if table.rows is None]
+    if job.model.use not in BUILT_IN:
+        assumptions.append("The model's time and activations are as if it applied each of its matrices once a sample.")
+    if job.data.train:
+        from orchestrator.data.layout import Layout
+        from orchestrator.data.sample import measured, with_estimated_rows
+        from orchestrator.data.sources import open_sources
+
+        try:
+            job = with_estimated_rows(job, train := open_sources(job, "train"))
+            if unsized:
+                assumptions.append(
+                    f"The rows of {', '.join(unsized)} are estimated from a sample, before any min_count."
+                )
+            if not job.train.start_from and any(table.init for table in job.tables.values()):
+                from orchestrator.prepare.warm_start import check_sources
+
+                check_sources(job)
+            return measured(workload_of(job, dense), job, replace(train, layout=Layout.of(job)))
+        except MissingDataError:
+            why = f"There is no data at {job.data.train}"
+    if unsized:
+        raise UserError(f"{why}, so tables.{unsized[0]}.rows cannot be estimated. Give it, as with --set.")
+    assumptions.append(f"* {why}, so ids are spread evenly, with one a column unless ids_per_sample says otherwise.")
+    return workload_of(job, dense)
+
+
+def _assumed_fleet(job: Job, assumptions: list[str]) -> Fleet:
+    hardware = hardware_of(job) or CPU
+    if job.workers.device == "cuda" and hardware.device != "cuda":
+        raise UserError("workers.device is cuda: say which GPUs to plan for, with --profile or --cluster.")
+    here = max(1, host_cores() // job.workers.threads) if hardware.device == "cpu" else 1
+    per_node = hardware.workers_per_node or here
+    assumptions.append(f"A node holds up to {counted(per_node, 'worker')}. --cluster reads the real nodes.")
+    if memory_bytes := hardware.usable_bytes(job.workers.memory):
+        return Fleet(hardware, (NodeType(per_node, None, memory_bytes),))
+    assumptions.append("A node has this machine's memory, since workers.memory is not set.")
+    return Fleet(hardware, (NodeType(per_node, None, int(USABLE_HOST_SHARE * host_memory_bytes()), shared=True),))
+
+
+def _launched_fleet(job: Job, file: Path) -> Fleet:
+    config, _ = strict_yaml.parse(read_text(file), str(file))
+    try:
+        return from_launcher(config, job.workers.cpus, job.workers.device, job.workers.memory, hardware_of(job))
+    except ValueError as error:
+        raise UserError(f"{file}: {error}.") from None
+    except (TypeError, KeyError, AttributeError):
+        raise UserError(f"{file} is not a Ray launcher file. The project's cluster.yaml is an example.") from None

@@ -1,0 +1,163 @@
+"""The worker's side of `shardwise calibrate`: the real step, timed on made-up jobs of many shapes."""
+
+import gc
+import os
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from orchestrator.checkpoint.fill import fill
+from orchestrator.data import records
+from orchestrator.data.batches import Batch
+from orchestrator.data.order import SampleOrder
+from orchestrator.embeddings.collection import ShardedTables
+from orchestrator.embeddings.storage.arena import Arena
+from orchestrator.host import prepare_process
+from orchestrator.job.schema import Job
+from orchestrator.job.workload import workload_of
+from orchestrator.models.build import build_model, model_class
+from orchestrator.models.catalog import built_in_size
+from orchestrator.step_monitor import StepMonitor
+from orchestrator.worker.dense_trainer import DenseTrainer
+from orchestrator.worker.process_groups import ProcessGroups
+from orchestrator.worker.protocol import RendezvousStore
+from orchestrator.worker.status import WorkerStatus
+from orchestrator.worker.step import pipelined, train_step
+from planner.fitting import Observation
+from planner.plan import Placement, Plan
+from planner.specs import DenseSpec, Workload
+
+_WARM_STEPS, _TIMED_STEPS, _TABLE_BYTES = 2, 5, 2**27
+_COMPUTE = ("lookup", "update", "dense")
+_EVERYTHING = (*_COMPUTE, "exchange", "all-reduce")
+
+
+class Prober:
+    def __init__(self, rendezvous: RendezvousStore, device: str, address: str, threads: int) -> None:
+        prepare_process()
+        torch.set_num_threads(threads)
+        self._device = torch.device("cuda", 0) if device == "cuda" else torch.device("cpu")
+        self._groups = ProcessGroups(rendezvous, WorkerStatus(""), self._device, address)
+        gc.freeze()
+
+    def gpu(self) -> tuple[str, int] | None:
+        card = torch.cuda.get_device_properties(self._device) if self._device.type == "cuda" else None
+        return (card.name, card.total_memory) if card else None
+
+    def join(self, generation: int | None, rank: int, workers: int) -> None:
+        self._groups.leave()
+        self._groups.join(generation, rank, workers)
+
+    def link(self) -> tuple[float, float]:
+        """Seconds for an empty collective, and for each byte sent, between the two workers of the group."""
+        medians_s = []
+        for floats in (2, 2**22):
+            sent, received, times_s = *torch.zeros(2, floats, device=self._device), []
+            for _ in range(9):
+                began_at = time.perf_counter()
+                dist.all_to_all_single(received, sent)
+                received[0].item()
+                times_s.append(time.perf_counter() - began_at)
+            medians_s.append(statistics.median(times_s))
+        return medians_s[0], max(medians_s[1] - medians_s[0], 0) / 2**23
+
+    def probe(self, seed: int) -> Observation:
+        """A collective: every worker of the group runs the job that `seed` stands for."""
+        rank, workers = dist.get_rank(), dist.get_world_size()
+        job, ids, skewed = _made_up_job(seed, 16 if self._device.type == "cuda" else 1)
+        workload = workload_of(job, built_in_size(job) or DenseSpec())
+        # On two workers: all row-wise, spread evenly, all on one, and a mixture, in turn.
+        patterns: list[list[int | None]] = [[None], [0, 1], [None], [0], [0, 1, None]] if workers > 1 else [[0]]
+        owners = patterns[seed % len(patterns)]
+        plan = Plan(
+            workers, {t.name: Placement(t.rows, owners[n % len(owners)]) for n, t in enumerate(workload.tables)}
+        )
+
+        arena = Arena(workload.tables)
+        for rows in plan.held_by(rank).values():
+            arena.claim(rows)
+        fill(None, 0, arena.tables, plan.held_by(rank).values(), arena.put)
+        tables = ShardedTables(job, plan, arena, self._device)
+        dense = DenseTrainer(job, build_model(job, model_class(job, None)), self._device)
+        random, samples = np.random.default_rng([seed, rank]), job.train.global_batch // workers
+        batches = [_batch(random, workload, samples, ids, skewed) for _ in range(_WARM_STEPS + _TIMED_STEPS)]
+
+        taken_s: dict[tuple[str, ...], list[float]] = defaultdict(list)
+        # Each phase is timed on its own, so a GPU must finish one before the next begins.
+        monitor = StepMonitor(on_phase=lambda _: torch.cuda.synchronize() if self._device.type == "cuda" else None)
+        coming = pipelined(iter([*batches, batches[0]]), tables, monitor)
+        for _ in batches:
+            before_s = monitor.timer.totals_s()
+            train_step(next(coming), tables, dense, monitor, 0, lambda: False)
+            monitor.enter("other")
+            parts_s = {phase: total_s - before_s.get(phase, 0) for phase, total_s in monitor.timer.totals_s().items()}
+            taken_s[_EVERYTHING].append(sum(parts_s.values()))
+            if workers == 1:
+                taken_s["dense",].append(parts_s["dense"])
+                taken_s["lookup", "update"].append(sum(parts_s.values()) - parts_s["dense"])
+        seconds = {parts: statistics.median(times[_WARM_STEPS:]) for parts, times in taken_s.items()}
+        if self._device.type == "cpu":  # beside a GPU, the host reads ahead for free
+            seconds["input",] = _input_s(batches[0], workload)
+        del tables, coming
+        gc.collect()
+
+        one_table = _batch(random, workload, job.train.global_batch, ids, skewed).ids.reshape(len(job.tables), -1)[0]
+        distinct = len(np.unique(one_table))
+        seen = tuple(replace(table, ids_per_sample=ids, distinct_per_batch=distinct) for table in workload.tables)
+        return Observation(replace(workload, tables=seen), plan, seconds)
+
+
+def _made_up_job(seed: int, scale: int) -> tuple[Job, int, bool]:
+    """A job, its ids a bag, and whether they are skewed. No step is so long that the whole would pass a minute."""
+    random = np.random.default_rng(seed)
+    while True:
+        tables, dim, ids, batch, width = (
+            int(random.choice(options))
+            for options in ([4, 10, 24], [8, 16, 32, 64, 128], [1, 1, 5, 20], [256, 1024, 2048], [32, 256, 512])
+        )
+        if tables * batch * ids * (dim + 48) < 2.5e7 and tables * dim * batch * width < 6e8:
+            break
+    rows = int(random.choice([500, 10**7, 10**7, 10**7]).clip(max=scale * _TABLE_BYTES // (4 * dim * tables)))
+    document = {
+        "data": {"label": "y", "dense": [f"x{number}" for number in range(13)]},
+        "embedding_dim": dim,
+        "tables": {f"t{number}": {"rows": rows} for number in range(tables)},
+        "model": {"use": ["dlrm", "dcn_v2", "deepfm"][seed % 3], "args": {"top": [width, width // 2]}},
+        "train": {"global_batch": batch * scale},
+    }
+    return Job.model_validate(document), ids, bool(random.random() < 0.4)
+
+
+def _batch(random: np.random.Generator, workload: Workload, samples: int, ids: int, skewed: bool) -> Batch:
+    rows, draws = workload.tables[0].rows, random.random(len(workload.tables) * samples * ids)
+    drawn = (rows**draws).astype(np.int64) * 2_654_435_761 % rows if skewed else (rows * draws).astype(np.int64)
+    floats = random.random((samples, workload.input_floats), np.float32)
+    lengths = np.full((len(workload.tables), samples), ids, np.int32)
+    return Batch(floats[:, :1].round(), floats[:, 1:].copy(), lengths, drawn, workload.global_batch)
+
+
+def _input_s(batch: Batch, workload: Workload) -> float:
+    """The time to find, read and unpack a batch whose records lie apart in a file."""
+    count, table_rows = batch.samples, np.array([table.rows for table in workload.tables])
+    floats = np.zeros((workload.input_floats, count), np.uint32)
+    ends = np.concatenate([[0], np.cumsum(batch.lengths)])
+    offsets = np.stack([ends[column * count : (column + 1) * count + 1] for column in range(len(table_rows))])
+    words, record_ends = records.pack(floats, offsets, batch.ids.astype(np.uint32))
+    times_s = []
+    with tempfile.TemporaryFile() as file:
+        # An empty record between every two, so that no two share a read.
+        index = records.index_entries(words, np.repeat(record_ends, 2), 0, 0)
+        os.writev(file.fileno(), [words.data, bytes(8), index.data])
+        for _ in range(3):
+            began_at = time.perf_counter()
+            SampleOrder(range(10**5), count, 0).rows_at(0, np.arange(count)).argsort()
+            found, starts = records.fetch(file.fileno(), words.nbytes, 2 * np.arange(count))
+            records.unpack(found, starts, len(floats), table_rows, count)
+            times_s.append(time.perf_counter() - began_at)
+    return statistics.median(times_s)

@@ -1,0 +1,239 @@
+"""What the run tells the world: events and the result in the run folder, progress on standard error."""
+
+import json
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from orchestrator.cluster.backend import ClusterBackend
+from orchestrator.events import KEY as EVENTS_KEY
+from orchestrator.events import RESULT_KEY, event_line
+from orchestrator.store import Store
+from orchestrator.store.retry import retry
+from orchestrator.telemetry.monitors import Monitors
+from orchestrator.telemetry.progress import Progress
+from orchestrator.worker.protocol import TRACE_FOLDER, Heartbeat, TrainContext, TrainStats, WorkerInfo
+from planner.cost import Estimate
+from planner.reasons import kept_whole
+from planner.specs import Workload
+from planner.units import counted, show_bytes, show_seconds
+
+Result = TypeVar("Result")
+_REMIND_EVERY_S = 30.0
+_WHY_UNDEFINED = {
+    "auc": "the evaluation rows all have the same label, so there is no AUC (shuffle data that is sorted by label)",
+    "user_auc": "no user has both labels in the evaluation rows, so there is no AUC by user",
+}
+
+
+def _rounded(parts_s: Mapping[str, float]) -> dict[str, float]:
+    return {name: round(float(seconds), 6) for name, seconds in parts_s.items()}
+
+
+class EventLogger:
+    def __init__(self, store: Store, context: TrainContext, progress: Progress, backend: ClusterBackend) -> None:
+        self._store, self._context, self._progress, self._worker_needs = store, context, progress, backend.worker_needs
+        self._monitors = Monitors(store, partial(backend.set_gauges, store.location))
+        self._said_at: dict[str, float] = {}
+        self._unwritten = b""
+        self._estimate: Estimate | None = None
+        self._stats: Sequence[TrainStats] = ()
+        self.say = progress.say
+
+    def waiting(self, present: int, waited_s: float) -> None:
+        limits = self._context.job.workers
+        if not self._is_news(f"waiting {present}"):
+            return
+        need = f"workers.min is {limits.min}" if present < limits.min else "the model does not fit on so few"
+        self.say(
+            f"Waiting for workers of {self._worker_needs} each: {present} here, and {need}. "
+            f"Gives up in {show_seconds(max(limits.wait_s - waited_s, 0))} (workers.wait_s)."
+        )
+        self._event("waiting", workers=present)
+
+    def started(self, step: int, estimate: Estimate, workload: Workload, info: WorkerInfo) -> None:
+        plan = estimate.plan
+        self.wait_out_storage(lambda: self._store.delete(RESULT_KEY))
+        self._event("started", step=step, workers=plan.workers)
+        self._adopt(estimate)
+        split = sum(at.owner is None for at in plan.tables.values())
+        self.say(
+            f"{f'Resuming at step {step:,}' if step else 'Starting'} on {counted(plan.workers, 'worker')}: "
+            f"{len(plan.tables) - split} table-wise, {split} row-wise, {show_bytes(workload.table_bytes)} of tables."
+        )
+        for table in workload.tables:
+            if table.pin == "row_wise" and (note := kept_whole(table, plan.workers)):
+                self.say(f"Table {table.name} {note}.")
+        for warning in info.warnings:
+            self.say(f"Warning: {warning}")
+        if traced := self._context.job.train.trace_steps:
+            to_come = step < min(traced[1], self._context.last_step) and traced[0] <= self._context.last_step
+            self.say(
+                f"Steps {traced[0]} to {traced[1]} will be traced, into {self._store.location}/{TRACE_FOLDER}."
+                if to_come
+                else f"Warning: nothing will be traced: the run is at step {step:,} of {self._context.last_step:,}."
+            )
+        self._progress.restart(step, self._context.order.samples_before(step), self._context.last_step)
+
+    def heartbeat(self, heartbeat: Heartbeat) -> None:
+        for line in heartbeat.printed.splitlines():
+            self.say(f"(pid {heartbeat.pid}) {line}")
+        for record in heartbeat.records:
+            samples = self._context.order.samples_before(record.step)
+            self._note(
+                "step",
+                time=record.time,
+                step=record.step,
+                samples=samples,
+                loss=record.loss,
+                workers=record.workers,
+                time_parts_s=_rounded(record.parts_s),
+            )
+            self._progress.step(record.step, samples, record.loss, record.workers)
+        if heartbeat.records:
+            self._write()
+
+    def trained(self, stats: Sequence[TrainStats]) -> None:
+        self._stats = stats
+
+    def checkpoint(self, step: int, size_bytes: int, stall_s: float) -> None:
+        self._event("checkpoint", step=step, bytes=size_bytes, stall_s=stall_s)
+
+    def evaluated(self, step: int, metrics: dict[str, Any], took_s: float) -> None:
+        self._event("evaluated", step=step, took_s=took_s, **metrics)
+        if self._context.job.evaluation.every_steps:
+            shown = (f"{name} {value:.4f}" for name, value in metrics.items() if isinstance(value, float))
+            self.say(f"Evaluated at step {step:,}: {', '.join(shown)}.")
+        for name, reason in _WHY_UNDEFINED.items():
+            if metrics.get(name, 0) is None and self._is_news(f"undefined {name}"):
+                self.say(f"Warning: {reason}. Such an evaluation never counts towards evaluation.patience.")
+
+    def edited(self, step: int, table: str, action: str) -> None:
+        self._event("edited", step=step, table=table, action=action)
+
+    def compacted(self, step: int, size_bytes: int) -> None:
+        self._event("compacted", step=step, bytes=size_bytes)
+
+    def slow_storage(self, in_flight_s: float) -> None:
+        if self._is_news("slow"):
+            self.say(
+                f"Warning: storage is slow. The last checkpoint has been under way for {show_seconds(in_flight_s)}, "
+                "so the next comes later than asked."
+            )
+
+    def storage_failure(self, text: str) -> None:
+        if self._is_news("trouble"):
+            self.say(f"Warning: storage failed, and will be tried again: {text}.")
+            self._event("storage_error", cause=text)
+
+    def wait_out_storage(self, action: Callable[[], Result]) -> Result:
+        """Do something that the run cannot go on without, waiting out failing storage for `checkpoint.retry_s`."""
+
+        def report(error: OSError) -> bool:
+            self.storage_failure(f"{error.filename or self._store.location}: {error.strerror or error}")
+            return True
+
+        return retry(action, self._context.job.checkpoint.retry_s, report)
+
+    def resized(self, step: int, estimate: Estimate, pause_s: float, moved_bytes: int) -> None:
+        workers = estimate.plan.workers
+        self._adopt(estimate)
+        self._event("resized", step=step, workers=workers, pause_s=pause_s, bytes_moved=moved_bytes)
+        self.say(
+            f"Resized to {counted(workers, 'worker')} at step {step:,}: "
+            f"{show_bytes(moved_bytes)} moved in {show_seconds(pause_s)}."
+        )
+
+    def failed(self, cause: str) -> None:
+        self._event("failure", cause=cause)
+        self.say(f"Failure: {cause.splitlines()[0]}")
+
+    def recovered(self, step: int, estimate: Estimate, pause_s: float, steps_redone: int, from_peers: bool) -> None:
+        workers = estimate.plan.workers
+        self._adopt(estimate)
+        self._event(
+            "recovered",
+            step=step,
+            workers=workers,
+            pause_s=pause_s,
+            steps_redone=steps_redone,
+            source="peers" if from_peers else "storage",
+        )
+        self.say(
+            f"Recovered on {counted(workers, 'worker')} after {show_seconds(pause_s)}: back to step {step:,}, "
+            f"{counted(steps_redone, 'step')} to redo."
+        )
+        self._progress.restart(step, self._context.order.samples_before(step), self._context.last_step)
+
+    def finished(self, result: dict[str, Any]) -> None:
+        self._compare()
+        self.wait_out_storage(lambda: self._store.put(RESULT_KEY, [json.dumps(result, indent=2).encode(), b"\n"]))
+        self._event("finished", step=result["steps"], samples=result["samples"])
+        if result.get("stopped_early"):
+            self.say(f"Stopped early (evaluation.patience). Step {result['best']['step']:,} was the best: use --best.")
+
+    def stopped(self, step: int | None) -> None:
+        self._compare()
+        self._event("stopped", step=step or 0)
+        saved = "before the first checkpoint" if step is None else f"with a checkpoint of step {step:,}"
+        self.say(f"Stopped {saved}. The same command carries on.")
+
+    def _adopt(self, estimate: Estimate) -> None:
+        self._compare()
+        old, self._estimate = self._estimate, estimate
+        tables = {
+            table.name: {"bytes": table.total_bytes, "owner": at.owner, "cached": at.cached}
+            for table, at in zip(estimate.workload.tables, estimate.plan.tables.values(), strict=True)
+        }
+        self._event("planned", workers=estimate.plan.workers, predicted_step_s=estimate.step_s, tables=tables)
+        if (spilled := estimate.plan.spilled) != (old.plan.spilled if old else frozenset()):
+            self.say(f"Tables outside memory: {', '.join(sorted(spilled)) or 'none'}.")
+        if old and estimate.plan.workers > old.plan.workers and estimate.step_s > old.step_s:
+            self.say(
+                f"Warning: the planner expects {estimate.plan.workers} workers to be slower than {old.plan.workers} "
+                f"({show_seconds(estimate.step_s)} a step against {show_seconds(old.step_s)}). "
+                "Use `shardwise resize`, a lower workers.max, or a larger batch."
+            )
+
+    def _compare(self) -> None:
+        """Close the record of a plan: what was predicted, beside what the workers measured."""
+        stats, self._stats = self._stats, ()
+        if stats and self._estimate:
+            seen = sum(one.ids_seen for one in stats)
+            self._event(
+                "measured",
+                step=stats[0].step,
+                workers=len(stats),
+                predicted_step_s=self._estimate.step_s,
+                measured_step_s=max(one.median_step_s for one in stats),
+                predicted_time_parts_s=[
+                    _rounded({name: seconds[rank] for name, seconds in self._estimate.time_parts_s.items()})
+                    for rank in range(len(stats))
+                ],
+                measured_time_parts_s=[_rounded(one.parts_s) for one in stats],
+                predicted_memory_bytes=self._estimate.memory_bytes.tolist(),
+                measured_memory_bytes=[one.peak_memory_bytes for one in stats],
+                **({"cache_hit_rate": max(1 - sum(one.rows_read for one in stats) / seen, 0)} if seen else {}),
+            )
+
+    def _event(self, name: str, **fields: Any) -> None:
+        self._note(name, **fields)
+        self._write()
+
+    def _note(self, name: str, **fields: Any) -> None:
+        self._unwritten += (line := event_line(name, **fields))
+        self._monitors.add(json.loads(line))
+
+    def _write(self) -> None:
+        """Events wait out a failing store, and go with the next ones."""
+        with suppress(OSError):
+            self._store.append(EVENTS_KEY, self._unwritten)
+            self._unwritten = b""
+
+    def _is_news(self, topic: str) -> bool:
+        if time.monotonic() - self._said_at.get(topic, -_REMIND_EVERY_S) < _REMIND_EVERY_S:
+            return False
+        self._said_at[topic] = time.monotonic()
+        return True

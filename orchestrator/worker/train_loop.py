@@ -1,0 +1,194 @@
+"""A worker's loops of training and evaluation, for as long as it has one rank in one generation."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from orchestrator.data.batches import Batch, Prefetcher, read_batches
+from orchestrator.data.dataset import Split
+from orchestrator.data.order import SampleOrder
+from orchestrator.embeddings.collection import ShardedTables
+from orchestrator.errors import DivergedError
+from orchestrator.step_monitor import StepMonitor
+from orchestrator.store import Store
+from orchestrator.tasks.metrics import LabelMetrics, add_batch, new_metrics
+from orchestrator.worker.dense_trainer import StepOutcome, wait_for_device
+from orchestrator.worker.model_state import ModelState
+from orchestrator.worker.process_groups import ProcessGroups
+from orchestrator.worker.protocol import RankAssignment, TrainContext, TrainStats
+from orchestrator.worker.row_prefetcher import RowPrefetcher
+from orchestrator.worker.status import WorkerStatus
+from orchestrator.worker.step import pipelined, predict_step, train_step
+from orchestrator.worker.step_log import StepLog
+from orchestrator.worker.tracing import Tracer
+
+
+class TrainLoop:
+    def __init__(
+        self, context: TrainContext, assignment: RankAssignment, state: ModelState, store: Store, status: WorkerStatus
+    ) -> None:
+        self.assignment = assignment
+        self._context = context
+        self._state = state
+        self._store = store
+        self._status = status
+        self._tracer = Tracer(store, context.job.train.trace_steps, assignment.rank, state.dense.device)
+        #: The steps by which the host runs ahead of the outcomes that it has read, so that a GPU always has work.
+        self._lag = int(state.dense.device.type == "cuda")
+        self._batches = Prefetcher(self._training_batches())
+        self._row_prefetcher: RowPrefetcher | None = None
+        self._tables: ShardedTables | None = None
+
+    @property
+    def tables(self) -> ShardedTables:
+        assert self._tables is not None
+        return self._tables
+
+    def start(self, groups: ProcessGroups) -> None:
+        """Join the process groups and build the tables. This is a collective call. If it raises, still call `close`."""
+        state, context, plan = self._state, self._context, self.assignment.plan
+        membership = self.assignment.generation, self.assignment.rank, plan.workers
+        groups.join(*membership)
+        self._rollback = state.start_tracking(self.assignment)
+        if self.assignment.replica_ranks:
+            self._replica_group = groups.join_side_group("replica", *membership)
+            dense_state = state.dense.copy_state()
+            self._rollback.start_replica(self._replica_group, self.assignment, state.arena, state.step, dense_state)
+        if state.arena.on_disk:
+            group = groups.join_side_group("prefetch", *membership)
+            steps = range(state.step, context.last_step)
+            self._row_prefetcher = RowPrefetcher(context.job, plan, group, self._training_batches(), steps)
+        self._status.enter("compute")
+        self.monitor = self._new_monitor()
+        undo_log = self._rollback.undo_log
+        self._tables = ShardedTables(
+            context.job, plan, state.arena, state.dense.device, undo_log, context.earlier_steps
+        )
+        self._inputs = pipelined(self._batches, self._tables, self.monitor)
+        self._log = StepLog(self.monitor.timer, state.step, plan.workers)
+
+    def train(self, until: int) -> None:
+        """Train up to step `until`, or until the workers agree to halt."""
+        state = self._state
+        unread: deque[StepOutcome] = deque()
+        halt = False
+        state.dense.task.train()
+        while state.step < until and not halt:
+            began_at = time.perf_counter()
+            self._tracer.before_step(state.step)
+            if self._row_prefetcher:
+                self._row_prefetcher.advance(state.step, self.tables.shards.row_caches, self.monitor)
+            self._seed_dropout()
+            inputs = next(self._inputs)
+            unread.append(train_step(inputs, self.tables, state.dense, self.monitor, state.step, self._should_halt))
+            if len(unread) > self._lag:
+                halt = self._read_outcome(unread.popleft())
+            state.finish_step()
+            self._status.report_step(state.step, just_trained=True)
+            self._commit_replica_if_due()
+            self._log.add_step(time.perf_counter() - began_at)
+        for outcome in unread:
+            self._read_outcome(outcome)
+        if state.step == self._context.last_step:
+            self._tracer.finish(state.step)
+        else:
+            self._tracer.before_step(state.step)
+        self.monitor.enter("other")
+
+    def stats(self, peak_memory_bytes: int) -> TrainStats:
+        caches = self.tables.shards.row_caches.values()
+        return TrainStats(
+            step=self._state.step,
+            median_step_s=self._log.median_step_s(),
+            peak_memory_bytes=peak_memory_bytes,
+            ids_seen=sum(cache.ids_seen for cache in caches),
+            rows_read=sum(cache.rows_read for cache in caches),
+            parts_s=self._log.mean_parts_s(self._state.step),
+        )
+
+    def evaluate(self, split: Split) -> list[LabelMetrics]:
+        """Score this worker's share of the evaluation data. This is a collective call."""
+        job, state = self._context.job, self._state
+        self.monitor.enter("other")
+        monitor = self._new_monitor()  # in the timing of the training steps, the whole evaluation counts as `other`
+        state.dense.task.eval()
+        order = SampleOrder(split.rows, job.train.global_batch)
+        metrics = new_metrics(job)
+        batches = Prefetcher(self._read(split, order, range(order.steps_per_epoch)))
+        try:
+            for inputs in pipelined(batches, self.tables, monitor):
+                logits = predict_step(inputs, self.tables, state.dense, monitor, state.step)
+                if job.data.eval is None:  # held-out rows lack as many negatives as the training rows
+                    logits[:, 0] -= math.log(job.data.negative_rate)
+                if not np.isfinite(logits).all():
+                    raise DivergedError.at("The model's output on the evaluation data", state.step)
+                add_batch(metrics, logits, inputs.batch)
+        finally:
+            batches.close()
+        return metrics
+
+    def close(self) -> None:
+        """Stop the background threads, and leave the current rows in the arena."""
+        self._tracer.finish(self._state.step)
+        self._batches.close()
+        if self._row_prefetcher:
+            self._row_prefetcher.close()
+        if self._tables:
+            self._status.enter_cleanup("storage")
+            self._tables.shards.return_to_arena()
+
+    def _should_halt(self) -> bool:
+        return self._status.halt_requested
+
+    def _read_outcome(self, outcome: StepOutcome) -> bool:
+        """Check and log a step. Returns whether to halt."""
+        if self._lag:
+            self._status.enter("peers")
+        loss, halt = outcome.read()
+        self._status.enter("compute")  # this raises after an abort, when what a GPU has computed is meaningless
+        if not math.isfinite(loss):
+            raise DivergedError.at("The loss", outcome.step)
+        if self.assignment.rank == 0 and outcome.step % self._context.job.train.log_every == 0:
+            self._status.log(self._log.record(outcome.step, loss))
+        return halt
+
+    def _commit_replica_if_due(self) -> None:
+        state, every = self._state, self._context.job.checkpoint.peer_every_steps
+        if not (self.assignment.replica_ranks and every and state.step % every == 0):
+            return
+        self.monitor.enter("checkpoint")
+        wait_for_device(state.dense.device, self.monitor)
+        dense_state = state.dense.copy_state()
+        self.monitor.wait_for("peers")
+        self._rollback.commit_replica(self._replica_group, self.tables, state.step, dense_state)
+
+    def _new_monitor(self) -> StepMonitor:
+        return StepMonitor(on_activity=self._status.enter, on_phase=self._tracer.enter)
+
+    def _training_batches(self) -> Iterator[Batch]:
+        context = self._context
+        return self._read(context.train, context.order, range(self._state.step, context.last_step))
+
+    def _read(self, split: Split, order: SampleOrder, steps: range) -> Iterator[Batch]:
+        context, assignment = self._context, self.assignment
+        return read_batches(
+            self._store,
+            split,
+            context.job.data,
+            order,
+            steps,
+            assignment.rank,
+            assignment.plan.workers,
+            context.read_ahead_steps,
+        )
+
+    def _seed_dropout(self) -> None:
+        """Seed by step and rank, so that a resume on as many workers draws what the undisturbed run would have."""
+        seed = hash((self._context.job.train.seed, self._state.step, self.assignment.rank)) % 2**63
+        torch.default_generator.manual_seed(seed)
+        if self._state.dense.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
