@@ -1,4 +1,4 @@
-"""Choose among a run's checkpoints: the newest that is whole, the best, or that of a given step."""
+"""Choose among a run's checkpoints: the newest undamaged one, the best one, or the one of a given step."""
 
 import time
 from collections.abc import Callable
@@ -17,7 +17,7 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Choice:
-    """Which of a run's checkpoints to use. The default is the newest that is whole."""
+    """Says which of a run's checkpoints to use. The default is the newest undamaged one."""
 
     step: int | None = None
     edit: int | None = None
@@ -27,12 +27,12 @@ class Choice:
 NEWEST = Choice()
 
 
-class _RetiredError(Exception):
+class _PrunedError(Exception):
     """A running job deleted a checkpoint between the listing and the read, because it has newer ones."""
 
 
 class History:
-    """Finds checkpoints, and remembers which files have turned out to be damaged. It changes nothing."""
+    """Finds a run's checkpoints, and remembers which files turned out to be damaged. It changes no checkpoint."""
 
     def __init__(self, store: Store, warn: Callable[[str], None]) -> None:
         self.store = store
@@ -45,7 +45,7 @@ class History:
         self._expected = point
 
     def points(self) -> list[Point]:
-        """The checkpoints that are listed or expected, oldest first."""
+        """Return the step and edit number of each checkpoint that is listed or expected, oldest first."""
         points = saved_points(self.store)
         expected = self._expected
         if expected is None or expected in points:
@@ -55,7 +55,10 @@ class History:
         return points if superseded else sorted([*points, expected])
 
     def newest(self) -> Manifest | None:
-        """The newest checkpoint that is not known to be damaged. None only for a run that never saved."""
+        """Return the newest checkpoint that is not known to be damaged, or None if the run never saved.
+
+        Raises ShardwiseError if the run has saved, but all of its checkpoints are damaged or gone.
+        """
         points = self.points()
         has_saved = bool(points) or any(event["event"] == "checkpoint" for event in read_events(self.store))
         deadline = time.monotonic() + storage.VISIBLE_WITHIN_S
@@ -65,7 +68,7 @@ class History:
         for point in reversed(points):
             try:
                 manifest = self._read(point)
-            except _RetiredError:
+            except _PrunedError:
                 return self.newest()
             except DamagedError as error:
                 self.reject(error)
@@ -73,36 +76,37 @@ class History:
             if not any(manifest.uses(error.key) for error in self._damaged):
                 return manifest
         if has_saved:
-            found = "".join(f"  {error}\n" for error in self._damaged) or "  Its manifests are gone.\n"
+            problems = "".join(f"  {error}\n" for error in self._damaged) or "  Its manifests are gone.\n"
             raise ShardwiseError(
-                f"{self.store.location} has no whole checkpoint left.\n{found}"
+                f"{self.store.location} has no whole checkpoint left.\n{problems}"
                 "Put the files back, or start afresh in a new --run-dir. Nothing was changed."
             )
         return None
 
     def at(self, step: int | None, edit: int | None = None) -> Manifest:
-        """The checkpoint of a step, or the newest; after its last edit, or after a given one."""
-        points = self.points() if (step, edit) != (None, None) else []
+        """Return the checkpoint of `step` and `edit`. None stands for the newest step, or for the step's last edit."""
+        wants_newest = step is None and edit is None
+        points = [] if wants_newest else self.points()
         if not points:
-            if (manifest := self.newest()) is None:
+            manifest = self.newest()  # this waits for a listing that is late
+            if manifest is None:
                 raise UserError(
                     f"{self.store.location} holds no checkpoint. Give the --run-dir of a run that has saved."
                 )
-            return manifest if (step, edit) == (None, None) else self.at(step, edit)
+            return manifest if wants_newest else self.at(step, edit)
         wanted_step = points[-1].step if step is None else step
         found = [point for point in points if point.step == wanted_step and edit in (None, point.edit)]
         if not found:
-            has = ", ".join(f"{point.step} (edit {point.edit})" if point.edit else str(point.step) for point in points)
-            raise UserError(
-                f"{self.store.location} has no checkpoint of {Point(wanted_step, edit or 0)}. It has: {has}."
-            )
+            steps = [f"{point.step} (edit {point.edit})" if point.edit else str(point.step) for point in points]
+            wanted = Point(wanted_step, edit or 0)
+            raise UserError(f"{self.store.location} has no checkpoint of {wanted}. It has: {', '.join(steps)}.")
         try:
             return self._read(found[-1])
-        except _RetiredError:
+        except _PrunedError:
             return self.at(step, edit)
 
     def best(self) -> Manifest:
-        """The checkpoint with the best evaluation, as it was evaluated and not as it was edited afterwards."""
+        """Return the checkpoint with the best evaluation, as it was when evaluated and without later edits."""
         eval_state = self.at(None).eval_state
         if eval_state is None:
             raise UserError(f"{self.store.location} has no best checkpoint. Train with evaluation.every_steps.")
@@ -114,7 +118,7 @@ class History:
         return self.at(eval_state.best_step)
 
     def use(self, choice: Choice, reader: Callable[[Manifest], Result]) -> Result:
-        """Call `reader` with the chosen checkpoint, which a running job keeps meanwhile.
+        """Call `reader` with the chosen checkpoint, under a hold that stops a running job from deleting it.
 
         If the newest checkpoint turns out to be damaged, `reader` is called again with the one before.
         """
@@ -124,30 +128,32 @@ class History:
             manifest = self.best() if choice.best else self.at(choice.step, choice.edit)
             try:
                 with held(self.store, manifest):
-                    if not self._is_retired(manifest.point):  # it may have gone before the hold was written
+                    if not self._was_pruned(manifest.point):  # it may have been deleted before the hold existed
                         return reader(manifest)
             except DamagedError as error:
-                if self._is_retired(manifest.point):  # a folder that is read-only takes no hold
+                if self._was_pruned(manifest.point):  # no hold can be written in a read-only folder
                     continue
                 if choice != NEWEST:
                     raise
                 self.reject(error)
 
     def reject(self, error: DamagedError) -> None:
+        """Remember a damaged file and warn once. From now on, `newest` skips the checkpoints that use it."""
         if all(error.key != known.key for known in self._damaged):
             self._damaged.append(error)
             self.warn(f"Warning: {error} Falling back to an earlier checkpoint.")
 
     def _read(self, point: Point) -> Manifest:
+        """Read a manifest. A missing one is waited for only if it was not pruned and is not known to be damaged."""
         try:
             return read_manifest(self.store, *point, wait_s=0)
         except DamagedError as error:
-            if self._is_retired(point):
-                raise _RetiredError from None
+            if self._was_pruned(point):
+                raise _PrunedError from None
             if any(error.key == known.key for known in self._damaged):
                 raise
         return read_manifest(self.store, *point)
 
-    def _is_retired(self, point: Point) -> bool:
+    def _was_pruned(self, point: Point) -> bool:
         points = self.points()
         return point not in points and any(other > point for other in points)

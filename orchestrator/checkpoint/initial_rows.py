@@ -1,6 +1,7 @@
-"""A row's first values, which follow from the seed, the table's name and the row alone.
+"""The initial values of a row, which depend only on the job's seed, the table's name and the row number.
 
-A stored format, in integer arithmetic of its own so that no library upgrade can change it.
+Checkpoints may leave out rows that still have these values, so the formula is part of the stored format. It uses its
+own integer arithmetic, which no library upgrade can change.
 """
 
 import numba
@@ -15,14 +16,16 @@ SCALE = 2.0**-6
 
 
 def seeded(table: TableSpec, rows: np.ndarray, seed: int) -> dict[str, np.ndarray]:
+    """Return the initial values of `rows`, by part: uniform random weights, and optimizer state of zero."""
     parts = {part.name: np.zeros((len(rows), part.width), np.float32) for part in table.parts}
-    _uniform(parts["weight"], uint64(xxhash.xxh64_intdigest(table.name.encode(), seed)), rows.astype(np.int64))
+    key = uint64(xxhash.xxh64_intdigest(table.name.encode(), seed))
+    _uniform(parts["weight"], key, rows.astype(np.int64))
     return {part.name: parts[part.name].astype(part.dtype, copy=False) for part in table.parts}
 
 
 @numba.njit("void(f4[:, ::1], u8, i8[::1])", cache=True, nogil=True)
 def _uniform(weights: np.ndarray, key: uint64, rows: np.ndarray) -> None:
-    """The top 24 bits of SplitMix64's output number `row * dim + column`, from the state `key`."""
+    """Set each weight from the top 24 bits of SplitMix64's output number `row * dim + column`, for the state `key`."""
     count, dim = weights.shape
     for row in range(count):
         for column in range(dim):

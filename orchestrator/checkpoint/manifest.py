@@ -1,4 +1,7 @@
-"""What a checkpoint consists of. It exists once its manifest does."""
+"""The manifest, which lists all that a checkpoint consists of. A checkpoint exists once its manifest does.
+
+The rows of the tables are stored in layers: a base with every row, then a chain of deltas with the rows that changed.
+"""
 
 import json
 import re
@@ -22,7 +25,7 @@ _MANIFEST_KEY = re.compile(rf"{FOLDER}/step-(\d{{10,}})(?:\.(\d+))?\.json")
 _FILE_KEY = rf"^{FOLDER}/\d+-[0-9a-f]{{8}}/[\w-][\w.-]*$"
 _IDS_KEY = rf"^{FOLDER}/ids/[0-9a-f]{{16}}\.arrow$"
 _REMEMBERED_REQUESTS = 100
-#: The names of a save's dense state, and of the list of its rows files. The list is written last.
+#: In a save's folder, these are the dense state and the listing of the rows files. The listing is written last.
 DENSE_NAME = "dense.safetensors"
 LISTING_NAME = "layer.json"
 
@@ -43,11 +46,13 @@ class Record(BaseModel):
 
 
 class File(Record):
+    """One file of a checkpoint."""
+
     key: Annotated[str, Field(pattern=f"{_FILE_KEY}|{_IDS_KEY}")]
     bytes: int
     #: XXH3-64 of the whole file, in hexadecimal.
     checksum: str
-    #: It holds all the rows of each range, or those that its tensor `<table>.rows` lists.
+    #: A rows file holds all the rows of each range, or only those that its tensor `<table>.rows` lists.
     ranges: tuple[Rows, ...] = ()
 
     @property
@@ -56,63 +61,67 @@ class File(Record):
 
 
 class Listing(Record):
+    """The content of `layer.json`: the rows files of one layer."""
+
     files: tuple[File, ...]
 
 
 class Layer(Record):
-    """The rows that one save wrote. Its files are listed apart, so that a manifest stays small."""
+    """The rows that one save wrote. Its files are listed in a separate file, so that a manifest stays small."""
 
     listing: File
     bytes: int
 
 
 class DataFileRecord(Record):
+    """Identifies one file of training data, so that a resume notices when it has changed."""
+
     name: str
-    #: None for text.
+    #: This is None for a text file.
     rows: int | None
     fingerprint: str
 
 
 class Origin(Record):
-    """All that a run's result depends on."""
+    """Everything that a run's result depends on: the job, the data, the model's code and what was derived from them."""
 
     job: Annotated[Job, BeforeValidator(with_stored_version)]
     data: tuple[DataFileRecord, ...]
     model_source: str | None
-    #: Steps that the model had taken in other runs. Optimizers count on from there.
+    #: The steps that the model had taken in other runs. The optimizers' step counts continue from there.
     earlier_steps: int = 0
-    #: Of standardized and bucketed columns. None until they have been measured.
+    #: The statistics of the standardized and bucketed columns, or None until they have been measured.
     statistics: dict[str, tuple[float, ...]] | None = None
-    #: The rows of the ids, for each table with `ids: exact`.
+    #: The vocabulary file, which maps ids to rows, of each table with `ids: exact`.
     ids: dict[str, File] = Field(default_factory=dict)
-    #: The rows after these are held out.
+    #: The number of data rows that are trained on. The rows after them are held out for evaluation.
     train_rows: int | None = None
-    #: For text without a header: `data.text`, with the names that its columns were given.
+    #: If the data is text without a header, this is `data.text` with the column names filled in.
     text: Text | None = None
 
 
 class EvalState(Record):
     """What a run's evaluations have shown so far."""
 
-    #: Stands for the metric and the evaluation data. With others, the comparison starts anew.
+    #: This identifies the metric and the evaluation data. If either changes, earlier evaluations no longer count.
     basis: str
     step: int
     metrics: dict[str, Any]
     best_step: int
     best_metrics: dict[str, Any]
-    #: Evaluations in a row that gained no more than `min_delta` on `to_beat`.
+    #: The number of consecutive evaluations that improved on `to_beat` by no more than `min_delta`.
     stale: int
     to_beat: float | None
 
 
 class Point(NamedTuple):
-    """Which checkpoint. Editing rows makes another of the same step."""
+    """Identifies a checkpoint within a run. Editing rows makes a checkpoint of the same step with the next `edit`."""
 
     step: int
     edit: int = 0
 
     def __str__(self) -> str:
-        return f"step {self.step}" + f", edit {self.edit}" * bool(self.edit)
+        return f"step {self.step}, edit {self.edit}" if self.edit else f"step {self.step}"
 
 
 class Manifest(Record):
@@ -120,13 +129,13 @@ class Manifest(Record):
     edit: int = 0
     samples: int
     origin: Origin
-    #: None where there are only tables.
+    #: The dense model and its optimizer state, or None if the checkpoint has only tables.
     dense: File | None
-    #: Every row. None: the initial rows, which follow from the seed.
+    #: A layer with every row. If it is None, the deltas apply to the initial rows, which are computed from the seed.
     base: Layer | None
-    #: Changed rows, oldest first.
+    #: The layers of changed rows, oldest first.
     deltas: tuple[Layer, ...]
-    #: The latest requests to change rows that it includes, so that none is carried out twice.
+    #: The names of the latest row requests that this checkpoint includes, so that none is carried out twice.
     requests: tuple[str, ...] = ()
     eval_state: EvalState | None = Field(default=None, alias="standing")
 
@@ -145,10 +154,11 @@ class Manifest(Record):
         return {file.folder for file in files if file}
 
     def uses(self, key: str) -> bool:
+        """Return whether the checkpoint needs the file `key` of a save's folder."""
         folder, _, name = key.rpartition("/")
         if name == DENSE_NAME:
             return self.dense is not None and key == self.dense.key
-        if name == LISTING_NAME:  # it also marks a folder as finished, so it stays while anything in there does
+        if name == LISTING_NAME:  # the listing also marks its folder as finished, so it stays while any file does
             return folder in self.folders
         return any(layer.listing.folder == folder for layer in self.layers)
 
@@ -170,15 +180,18 @@ def _checksum(content: Any) -> str:
 
 
 def remembered(last: Manifest | None, requests: Sequence[str]) -> tuple[str, ...]:
-    return (*(last.requests[-_REMEMBERED_REQUESTS:] if last else ()), *requests)
+    """Return the request names for a new manifest: the latest ones of `last`, followed by `requests`."""
+    earlier = last.requests[-_REMEMBERED_REQUESTS:] if last else ()
+    return (*earlier, *requests)
 
 
 def manifest_key(step: int, edit: int = 0) -> str:
-    return f"{FOLDER}/step-{step:010}{f'.{edit}' if edit else ''}.json"
+    edit_suffix = f".{edit}" if edit else ""
+    return f"{FOLDER}/step-{step:010}{edit_suffix}.json"
 
 
 def saved_points(store: Store) -> list[Point]:
-    """Those that have a manifest, oldest first."""
+    """Return the step and edit number of each manifest that the store lists, oldest first."""
     matches = map(_MANIFEST_KEY.fullmatch, store.list(FOLDER, deep=False))
     return sorted(Point(int(match[1]), int(match[2] or 0)) for match in matches if match)
 
@@ -188,7 +201,7 @@ def saved_steps(store: Store) -> list[int]:
 
 
 def read_manifest(store: Store, step: int, edit: int = 0, wait_s: float | None = None) -> Manifest:
-    """`wait_s` is how long a missing manifest is waited for, if not the usual time."""
+    """Read and verify a manifest. A missing one is waited for, for `wait_s` or else the store's usual time."""
     key = manifest_key(step, edit)
     try:
         document = json.loads(get_when_visible(store, key, wait_s))
@@ -201,9 +214,11 @@ def read_manifest(store: Store, step: int, edit: int = 0, wait_s: float | None =
         if _checksum(content) == document["checksum"] and (content["step"], content.get("edit", 0)) == (step, edit):
             return Manifest.model_validate(content)
     except ValidationError as error:
-        if unknown := [".".join(map(str, one["loc"])) for one in error.errors() if one["type"] == "extra_forbidden"]:
+        unknown_fields = [one["loc"] for one in error.errors() if one["type"] == "extra_forbidden"]
+        if unknown_fields:
+            field = ".".join(map(str, unknown_fields[0]))
             raise UserError(
-                f"{store.location}/{key} has {unknown[0]}, which this Shardwise does not know. "
+                f"{store.location}/{key} has {field}, which this Shardwise does not know. "
                 "Use the newer Shardwise that wrote it."
             ) from None
     except FileNotFoundError:

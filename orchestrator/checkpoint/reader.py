@@ -1,4 +1,4 @@
-"""Fill any row ranges from a checkpoint's layers, whichever plans wrote them."""
+"""Read any ranges of rows from a checkpoint's layers, whichever sharding plans they were written under."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -10,12 +10,16 @@ from orchestrator.checkpoint.manifest import DamagedError, File, Layer, Listing,
 from orchestrator.store import Store, get_when_visible
 from planner.plan import Rows
 
-#: Sets some parts of all the rows of a range, or of those that an index lists by their numbers in the table.
+#: A callback that receives rows. It gets a range, an index, and arrays by part (the weight, or optimizer state).
+#: The arrays hold the verified range if the index is None, and else the rows that it lists by number in the table.
 Put = Callable[[Rows, np.ndarray | None, Mapping[str, np.ndarray]], None]
 
 
 def read_file(store: Store, file: File, wait_s: float | None = None) -> bytes:
-    """A file counts as damaged only after a wait for it to show, or after a second read of wrong bytes."""
+    """Read a file and verify its checksum.
+
+    Raises DamagedError only after waiting for a missing file to become visible, or after reading wrong bytes twice.
+    """
     for _ in range(2):
         try:
             content = get_when_visible(store, file.key, wait_s)
@@ -27,6 +31,7 @@ def read_file(store: Store, file: File, wait_s: float | None = None) -> bytes:
 
 
 def files_of(store: Store, layer: Layer) -> tuple[File, ...]:
+    """Return the rows files that a layer's listing names."""
     try:
         return Listing.model_validate_json(read_file(store, layer.listing)).files
     except ValueError:
@@ -34,26 +39,53 @@ def files_of(store: Store, layer: Layer) -> tuple[File, ...]:
 
 
 def fill_from_layers(store: Store, manifest: Manifest, wanted: Mapping[str, Sequence[Rows]], put: Put) -> None:
-    """Oldest first, and a file at a time. Files that hold none of the wanted rows are not read."""
-    for file in (file for layer in manifest.layers for file in files_of(store, layer)):
-        overlaps = [(have, have & rows) for have in file.ranges for rows in wanted.get(have.table, ()) if have & rows]
-        if overlaps:
-            arrays = tensorfile.decode(read_file(store, file))
-            for have, shared in overlaps:
-                put_rows(arrays, have, shared, put)
+    """Pass the stored values of the `wanted` rows to `put`, oldest layer first.
+
+    One file is in memory at a time. Files that hold none of the wanted rows are not read.
+    """
+    for layer in manifest.layers:
+        for file in files_of(store, layer):
+            overlaps = _overlaps(file, wanted)
+            if overlaps:
+                arrays = tensorfile.decode(read_file(store, file))
+                for stored, overlap in overlaps:
+                    put_rows(arrays, stored, overlap, put)
 
 
-def put_rows(arrays: Mapping[str, np.ndarray], have: Rows, shared: Rows, put: Put) -> None:
-    """Pass on what a file's `arrays` hold of `shared`."""
-    parts = {key.rpartition(".")[2]: values for key, values in arrays.items() if key.rpartition(".")[0] == have.table}
+def _overlaps(file: File, wanted: Mapping[str, Sequence[Rows]]) -> list[tuple[Rows, Rows]]:
+    """Return pairs of a range that the file holds and a part of that range that is wanted."""
+    overlaps = []
+    for stored in file.ranges:
+        for rows in wanted.get(stored.table, ()):
+            if overlap := stored & rows:
+                overlaps.append((stored, overlap))
+    return overlaps
+
+
+def put_rows(arrays: Mapping[str, np.ndarray], stored: Rows, wanted: Rows, put: Put) -> None:
+    """Pass to `put` the rows of `wanted` that a file's `arrays` hold. `wanted` is a part of their range `stored`."""
+    parts = {}
+    for key, values in arrays.items():
+        table, _, part = key.rpartition(".")
+        if table == stored.table:
+            parts[part] = values
     index = parts.pop("rows", None)
-    taken = shared.within(have) if index is None else slice(*np.searchsorted(index, [shared.start, shared.stop]))
-    put(shared, None if index is None else index[taken], {name: values[taken] for name, values in parts.items()})
+    if index is None:
+        selected = wanted.within(stored)
+    else:
+        selected = slice(*np.searchsorted(index, [wanted.start, wanted.stop]))
+        index = index[selected]
+    put(wanted, index, {name: values[selected] for name, values in parts.items()})
 
 
-def damage_in(store: Store, manifest: Manifest, whole: set[str]) -> Iterator[DamagedError]:
-    """Read every file of a checkpoint. `whole` remembers those that passed, since checkpoints share them."""
-    files = [*manifest.origin.ids.values(), *filter(None, [manifest.dense])]
+def damage_in(store: Store, manifest: Manifest, verified: set[str]) -> Iterator[DamagedError]:
+    """Read every file of a checkpoint, and yield an error for each damaged one.
+
+    Checkpoints share files, so the keys of good files are added to `verified`, and those files are not read again.
+    """
+    files = list(manifest.origin.ids.values())
+    if manifest.dense:
+        files.append(manifest.dense)
     for layer in manifest.layers:
         try:
             files += files_of(store, layer)
@@ -62,9 +94,9 @@ def damage_in(store: Store, manifest: Manifest, whole: set[str]) -> Iterator[Dam
     wait_s = None
     for file in files:
         try:
-            if file.key not in whole:
+            if file.key not in verified:
                 read_file(store, file, wait_s)
-                whole.add(file.key)
+                verified.add(file.key)
         except DamagedError as error:
-            wait_s = 0  # one wait has given all the files time to show
+            wait_s = 0  # one wait has given all the files time to become visible
             yield error

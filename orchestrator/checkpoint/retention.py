@@ -1,7 +1,7 @@
 """Commit checkpoints, and delete those that are no longer needed. No other code deletes a checkpoint's files.
 
-A file is deleted only if Shardwise gave it its name, and only on proof that no checkpoint needs it. An error or a
-missing name proves nothing, since storage may fail for a moment or show a new file late.
+A file is deleted only if Shardwise named it, and only on proof that no checkpoint needs it. Neither an error nor a
+file's absence from a listing is proof, since storage may fail for a moment or show a new file late.
 """
 
 import re
@@ -36,7 +36,7 @@ _IDS_FILE = re.compile(rf"{FOLDER}/ids/[0-9a-f]{{16}}\.arrow")
 
 @dataclass(frozen=True)
 class Inventory:
-    """What one holder of a run folder tells the next, whose listings may not show every manifest yet."""
+    """The checkpoints that a lease holder knows of. The next holder inherits this, as its listings may be stale."""
 
     last_committed: Point | None = None
     points: tuple[Point, ...] = ()
@@ -55,10 +55,11 @@ def commit(store: Store, manifest: Manifest) -> None:
 
 
 def to_keep(manifests: Sequence[Manifest], keep: int, only_edits: bool) -> list[Manifest]:
-    """Of checkpoints given oldest first: the newest `keep`, the best, and the newest on a second base.
+    """Choose the checkpoints to keep from `manifests`, which come oldest first. The result is newest first.
 
-    Edits do not push out what training saved: the newest `keep` steps each keep their first and last checkpoint.
-    With `only_edits`, all steps do.
+    It keeps the newest `keep`, the best, and the newest one on a second stored base, which shares no rows file with the
+    others. Edits do not push out what training saved: the newest `keep` steps each keep their first and their last
+    checkpoint. With `only_edits`, all steps do.
     """
     last_of_step = {manifest.step: manifest.point for manifest in manifests}
     first_of_step = {manifest.step: manifest.point for manifest in reversed(manifests)}
@@ -77,18 +78,18 @@ def to_keep(manifests: Sequence[Manifest], keep: int, only_edits: bool) -> list[
 
 
 class Retention:
-    """Changes the set of checkpoints, for the one process that holds the run folder.
+    """Commits and deletes checkpoints, on behalf of the one process that holds the run's lease.
 
-    Nobody else deletes meanwhile, so a checkpoint that was seen once exists, whatever a later listing says.
+    No other process deletes meanwhile, so a checkpoint that was seen once exists, whatever a later listing says.
     """
 
     def __init__(
-        self, store: Store, history: History, inherited: Inventory, announce: Callable[[Inventory], None]
+        self, store: Store, history: History, inherited: Inventory, on_change: Callable[[Inventory], None]
     ) -> None:
-        """`announce` is called after every change, with what the next holder of the folder should inherit."""
+        """`on_change` is called after every change, with the inventory that the next lease holder should inherit."""
         self._store = store
         self._history = history
-        self._announce = announce
+        self._on_change = on_change
         #: Every checkpoint that is known to exist, with its manifest once that has been read.
         self._known: dict[Point, Manifest | None] = dict.fromkeys([*inherited.points, *history.points()])
         #: Commits that raised an error, and may have taken effect all the same.
@@ -98,7 +99,7 @@ class Retention:
         self._last_prune_failed = False
 
     def points(self) -> list[Point]:
-        """Every checkpoint that exists, oldest first."""
+        """Return the step and edit number of every checkpoint that exists, oldest first."""
         self._known = dict.fromkeys(self._history.points()) | self._known
         return sorted(self._known)
 
@@ -125,8 +126,8 @@ class Retention:
         self._publish(manifest.point)
 
     def go_back_to(self, manifest: Manifest | None) -> None:
-        """Free the names of all later checkpoints, so that their steps can be saved again."""
-        for point in sorted(self._unconfirmed):  # nobody was told that these exist
+        """Set aside all checkpoints after `manifest`, so that their steps can be saved again."""
+        for point in sorted(self._unconfirmed):  # these were never reported as saved, so they can simply be deleted
             self._store.delete(manifest_key(*point))
             self._known.pop(point, None)
             del self._unconfirmed[point]
@@ -141,15 +142,16 @@ class Retention:
         `unfinished` names folders that are still being written. After an error, the next call does what is left.
         """
         assert self._last_commit is not None, "only a commit proves that older checkpoints can go"
-        with self._warning_of_errors():
+        with self._errors_as_warnings():
             manifests = self._read_all(set_aside_before=self._last_commit.point)
             kept = to_keep(manifests, keep, only_edits)
-            retired = [manifest for manifest in manifests if manifest.point not in {one.point for one in kept}]
+            kept_points = {manifest.point for manifest in kept}
+            pruned = [manifest for manifest in manifests if manifest.point not in kept_points]
             # Manifests go first, so that a crash in between leaves no checkpoint that lacks a file.
-            for manifest in retired:
+            for manifest in pruned:
                 self._store.delete(manifest_key(*manifest.point))
                 del self._known[manifest.point]
-            self._delete_unused(kept, retired, unfinished)
+            self._delete_unused(kept, pruned, unfinished)
         self._publish(self._last_commit.point)
 
     def clear_unfinished(self) -> None:
@@ -167,8 +169,11 @@ class Retention:
             self._delete([key for key in sizes if _PARTIAL_FILE.fullmatch(key)])
 
     @contextmanager
-    def _warning_of_errors(self) -> Iterator[None]:
-        """An error while deleting stops no run, but one that lasts would fill the disk. A series is told once."""
+    def _errors_as_warnings(self) -> Iterator[None]:
+        """Turn an error while deleting into a warning, given once for a series of failures.
+
+        Such an error must not stop the run, but the user has to know of it, since the disk fills up if it lasts.
+        """
         try:
             yield
         except (OSError, DamagedError) as error:
@@ -181,25 +186,26 @@ class Retention:
 
     def _publish(self, last_committed: Point | None) -> None:
         self._history.expect(last_committed)
-        self._announce(Inventory(last_committed, tuple(sorted(self._known))))
+        self._on_change(Inventory(last_committed, tuple(sorted(self._known))))
 
     def _is_unfinished(self, folder: str, sizes: Mapping[str, int]) -> bool:
-        """A commit needs the folder's listing. Creating an empty one in its place proves that there was none."""
+        """Return whether a save's folder was never finished, so that no checkpoint can use it.
+
+        A commit needs the folder's listing. Creating an empty listing in its place proves that there was none.
+        """
         key = f"{folder}/{LISTING_NAME}"
         if sizes.get(key):
             return False
         return self._store.put_if_absent(key, b"") or self._store.get(key) == b""
 
-    def _delete_unused(
-        self, kept: Sequence[Manifest], retired: Sequence[Manifest], unfinished: Collection[str]
-    ) -> None:
-        # This listing follows the manifests' deletion, so it has the hold of every reader that still found one.
+    def _delete_unused(self, kept: Sequence[Manifest], pruned: Sequence[Manifest], unfinished: Collection[str]) -> None:
+        # The manifests were deleted before this listing, so it has the hold of every reader that still found one.
         sizes = self._store.list(FOLDER)
         folders = _saved_folders(sizes)
         protected = holds.held_folders(self._store, sizes) | set(unfinished)
-        known = {folder for manifest in (*kept, *retired) for folder in manifest.folders}
+        known = {folder for manifest in (*kept, *pruned) for folder in manifest.folders}
         unknown = folders.keys() - known - protected
-        # A later step's folder may belong to a manifest that has not shown yet, which may need any other.
+        # A later step's folder may belong to a manifest that is not visible yet, and that may use any unknown folder.
         if any(_step_of(folder) > kept[0].step for folder in unknown):
             protected |= unknown
         for folder in folders.keys() - protected:
@@ -211,7 +217,11 @@ class Retention:
             self._delete([key for key in sizes if _IDS_FILE.fullmatch(key) and key not in ids_in_use])
 
     def _read_all(self, set_aside_before: Point | None = None) -> list[Manifest]:
-        """All checkpoints, oldest first. One that cannot be read may need any file, so it raises or is set aside."""
+        """Read all manifests, oldest first.
+
+        A damaged manifest may refer to any file, so it cannot be skipped. It is set aside unless it is newer than
+        `set_aside_before`. If it is newer, or if that is None, its DamagedError is raised.
+        """
         manifests = []
         for point in self.points():
             try:
@@ -243,7 +253,7 @@ class Retention:
 
 
 def _saved_folders(keys: Collection[str]) -> dict[str, list[str]]:
-    """The files that saves have written, by folder."""
+    """Group the keys of the files that saves have written by their folder. Other keys are left out."""
     folders = defaultdict(list)
     for key in keys:
         if match := _SAVED_FILE.fullmatch(key):

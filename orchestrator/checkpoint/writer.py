@@ -1,4 +1,4 @@
-"""Cut rows into files, and write them with their checksums."""
+"""Divide rows among files, and write those with their checksums."""
 
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,7 +17,7 @@ Arrays = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Piece:
-    """All the rows of a range, or those of them that `index` lists, ascending."""
+    """Rows to save: a whole range, or only the rows of it that `index` lists in ascending order."""
 
     rows: Rows
     index: np.ndarray | None = None
@@ -26,39 +26,51 @@ class Piece:
         return len(self.rows if self.index is None else self.index)
 
     def split(self, count: int) -> tuple["Piece", "Piece"]:
-        table, start, stop = self.rows.table, self.rows.start, self.rows.stop
-        cut = stop if count >= len(self) else start + count if self.index is None else int(self.index[count])
-        first, rest = (None, None) if self.index is None else (self.index[:count], self.index[count:])
-        return Piece(Rows(table, start, cut), first), Piece(Rows(table, cut, stop), rest)
+        """Return the first `count` rows and the rest, which may be empty."""
+        if count >= len(self):
+            cut = self.rows.stop
+        elif self.index is None:
+            cut = self.rows.start + count
+        else:
+            cut = int(self.index[count])
+        first = Rows(self.rows.table, self.rows.start, cut)
+        rest = Rows(self.rows.table, cut, self.rows.stop)
+        if self.index is None:
+            return Piece(first), Piece(rest)
+        return Piece(first, self.index[:count]), Piece(rest, self.index[count:])
 
 
 def bundled(pieces: Iterable[Piece], row_bytes: Mapping[str, int], chunk_bytes: int) -> Iterator[list[Piece]]:
-    """Groups of about `chunk_bytes`, each for one file."""
+    """Split and group `pieces` into bundles of about `chunk_bytes`. Each bundle becomes one file."""
     bundle: list[Piece] = []
     room_bytes = chunk_bytes
     for rest in pieces:
         while rest:
-            piece, rest = rest.split(-(-room_bytes // row_bytes[rest.rows.table]))
+            room_rows = -(-room_bytes // row_bytes[rest.rows.table])  # rounded up
+            piece, rest = rest.split(room_rows)
             bundle.append(piece)
             room_bytes -= len(piece) * row_bytes[piece.rows.table]
             if room_bytes <= 0:
                 yield bundle
-                bundle, room_bytes = [], chunk_bytes
+                bundle = []
+                room_bytes = chunk_bytes
     if bundle:
         yield bundle
 
 
 def gather(bundle: Iterable[Piece], copy: Callable[[Rows, np.ndarray | None], Arrays]) -> Arrays:
-    """A bundle's tensors, under the names that they have in its file."""
+    """Fetch a bundle's rows through `copy`, and return the tensors under the names that they have in its file."""
     arrays: Arrays = {}
     for piece in bundle:
-        parts = copy(piece.rows, piece.index) | ({} if piece.index is None else {"rows": piece.index})
+        parts = copy(piece.rows, piece.index)
+        if piece.index is not None:
+            parts = parts | {"rows": piece.index}
         arrays |= {f"{piece.rows.table}.{part}": values for part, values in parts.items()}
     return arrays
 
 
 def new_folder(step: int) -> str:
-    """A name that no earlier attempt at this step, whose workers may still be writing, can have."""
+    """Name a save's folder. The name is random, since workers of an earlier try at this step may still be writing."""
     return f"{FOLDER}/{step:010}-{uuid.uuid4().hex[:8]}"
 
 
@@ -72,11 +84,14 @@ def write_file(store: Store, key: str, chunks: Sequence[bytes | memoryview], ran
 
 
 def write_layer(store: Store, folder: str, files: Sequence[File]) -> Layer:
-    listing = write_file(store, f"{folder}/{LISTING_NAME}", [Listing(files=tuple(files)).model_dump_json().encode()])
+    """Finish a save's folder by writing the listing of its rows files."""
+    content = Listing(files=tuple(files)).model_dump_json().encode()
+    listing = write_file(store, f"{folder}/{LISTING_NAME}", [content])
     return Layer(listing=listing, bytes=listing.bytes + sum(file.bytes for file in files))
 
 
 def write_rows(store: Store, key: str, table: str, index: np.ndarray, parts: Mapping[str, np.ndarray]) -> File:
-    """A file with some parts of some ascending rows of one table."""
-    arrays = {f"{table}.{name}": values for name, values in {**parts, "rows": index.astype(np.int32)}.items()}
+    """Write one file with the given `parts` of the rows of `table` that `index` lists in ascending order."""
+    arrays = {f"{table}.{name}": values for name, values in parts.items()}
+    arrays[f"{table}.rows"] = index.astype(np.int32)
     return write_file(store, key, tensorfile.encode(arrays), [Rows(table, int(index[0]), int(index[-1]) + 1)])
