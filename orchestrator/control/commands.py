@@ -1,29 +1,29 @@
-"""`shardwise status`, `stop` and `resize`. A request is addressed to one lease, so none outlives its driver."""
+"""`shardwise status`, `stop` and `resize`. A request is addressed to one lease, so a later driver never sees it."""
 
 import json
 from typing import Any
 
 from orchestrator.checkpoint.manifest import saved_steps
-from orchestrator.control.holder import LeaseHolder, control_key, look
+from orchestrator.control.holder import LeaseHolder, control_key, find_holder
 from orchestrator.control.lease import RunLease
 from orchestrator.errors import UserError
 from orchestrator.job.schema import Workers
 from orchestrator.store import Store
 
 
-def _look_at_run(store: Store) -> LeaseHolder:
-    if (holder := look(store)) is None:
+def _holder_of_run(store: Store) -> LeaseHolder:
+    if (holder := find_holder(store)) is None:
         raise UserError(f"{store.location} holds no run. Give the folder that `train` got as --run-dir.")
     return holder
 
 
 def read_status(store: Store) -> dict[str, Any]:
-    return _look_at_run(store).public_status()
+    return _holder_of_run(store).public_status()
 
 
 def request_stop(store: Store) -> LeaseHolder | None:
-    """Returns the process that the request is addressed to, or None if nothing can be running."""
-    holder = _look_at_run(store)
+    """Ask the run to stop. Returns the process that was asked, or None if nothing can be running."""
+    holder = _holder_of_run(store)
     if not holder.may_be_alive:
         return None
     store.put(control_key(holder.number, "stop"), [])  # an empty file, for which even a full disk has room
@@ -35,7 +35,7 @@ def take_from_silent_driver(store: Store) -> bool:
 
     Should that driver wake, it writes nothing more, so its steps since the last checkpoint are lost.
     """
-    holder = _look_at_run(store)
+    holder = _holder_of_run(store)
     if holder.liveness != "silent":
         return False
     lease = RunLease(store, Workers())
@@ -45,12 +45,13 @@ def take_from_silent_driver(store: Store) -> bool:
 
 
 def request_resize(store: Store, workers: int) -> LeaseHolder:
-    """Returns the process that the request is addressed to."""
-    holder = _look_at_run(store)
+    """Ask the run for another number of workers. Returns the process that was asked."""
+    holder = _holder_of_run(store)
     if not holder.may_be_alive:
         state = holder.public_status()["state"]
         raise UserError(f"{store.location} is not running (it is {state}). Resume it with --workers.")
-    least, most = holder.claim["min"], holder.claim["max"]
+    least = holder.claim["min"]
+    most = holder.claim["max"]
     if not least <= workers <= most:
         raise UserError(
             f"{workers} is outside this run's range of {least} to {most} workers. "

@@ -1,4 +1,4 @@
-"""Who holds a run folder, and whether that process is alive, as seen from any machine that has the folder."""
+"""Find which process holds a run's lease and whether it is alive, from any machine that has the run folder."""
 
 import json
 import os
@@ -16,20 +16,23 @@ from orchestrator.checkpoint.manifest import Point
 from orchestrator.checkpoint.retention import Inventory
 from orchestrator.store import Store, read_optional
 
-#: After a status has stood still for this long, in units of the store's `poll_s`, its writer counts as silent.
+#: A holder counts as silent once its status has not changed for this long, in units of the store's `poll_s`.
 _SILENT = 60
 
-#: `ended`: it said so. `gone`: its process is known not to exist.
-#: `silent`: its status stands still, and no more is known.
+#: A holder is `alive` if its status keeps changing, and `ended` if its status says so. It is `gone` if its process is
+#: known not to exist, and `silent` if its status does not change and nothing more is known.
 Liveness = Literal["alive", "ended", "gone", "silent"]
 
 
 @dataclass(frozen=True)
 class LeaseHolder:
-    """The driver or editor that claimed a run folder last."""
+    """The process that claimed a run folder last: a driver, or an editor, which only changes a checkpoint's rows."""
 
+    #: Each claim of the folder takes the next number.
     number: int
+    #: The content of its claim file, which says what process it is.
     claim: dict[str, Any]
+    #: The content of its status file, which it rewrites as its heartbeat.
     status: dict[str, Any]
     liveness: Liveness
 
@@ -56,14 +59,18 @@ class LeaseHolder:
 
     @property
     def inventory(self) -> Inventory:
-        """Only a holder that has ended is sure not to have deleted a checkpoint since it wrote its status."""
+        """The checkpoints that the holder's status names.
+
+        The full list is trusted only if the holder has ended. Any other may have deleted a checkpoint since it wrote
+        its status.
+        """
         written = self.status.get("inventory", {})
         last = written.get("last_committed")
         points = written.get("points", ()) if self.has_ended else ()
         return Inventory(Point(*last) if last else None, tuple(Point(*point) for point in points))
 
     def public_status(self) -> dict[str, Any]:
-        """The status as `shardwise status` shows it."""
+        """Return the status as `shardwise status` shows it."""
         status = {key: value for key, value in self.status.items() if key != "inventory"}
         if self.liveness == "silent" and _is_on_this_machine(self.claim):
             return status | {"state": "unresponsive"}
@@ -80,41 +87,43 @@ def control_key(number: int, name: str) -> str:
 
 
 def read_control(store: Store, number: int, name: str) -> dict[str, Any] | None:
+    """Read the JSON file `name` of the lease `number`. Returns None if it is missing or is not valid JSON."""
     with suppress(ValueError):  # a power cut can leave a status empty
         return json.loads(read_optional(store, control_key(number, name)) or b"null")
     return None
 
 
 def latest_number(store: Store) -> int:
-    """The number of the newest claim, or 0."""
+    """Return the number of the newest claim, or 0 if there is none."""
     matches = (re.fullmatch(r"control/(\d{6,})\.driver\.json", key) for key in store.list("control", deep=False))
     return max((int(match[1]) for match in matches if match), default=0)
 
 
 def process_table() -> str:
-    """This is equal for two processes exactly when each can look up the other's pid."""
+    """Identify this boot and pid namespace. Two processes get the same text exactly if they share their pids."""
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
 
 
-def look(store: Store) -> LeaseHolder | None:
-    """Find the newest holder. Clocks differ between machines, so life shows as a status that changes."""
+def find_holder(store: Store) -> LeaseHolder | None:
+    """Return the newest lease holder, or None if the folder was never claimed.
+
+    Clocks differ between machines, so a timestamp cannot show that a holder is alive. This waits for its status to
+    change instead.
+    """
     if (newest := _newest_claim(store)) is None:
         return None
     number, claim = newest
-    first = status = read_control(store, number, "status") or {
-        "state": "starting",
-        "step": 0,
-        "workers": [],
-        "time": claim["time"],
-    }
+    unwritten_status = {"state": "starting", "step": 0, "workers": [], "time": claim["time"]}
+    status = read_control(store, number, "status") or unwritten_status
+    first_status = status
     deadline = time.monotonic() + _SILENT * store.poll_s
     while status["state"] not in ("finished", "stopped", "failed"):
-        if status != first:
+        if status != first_status:
             return LeaseHolder(number, claim, status, "alive")
         is_gone = _is_gone(claim)
         if is_gone or time.monotonic() > deadline:
-            if (read_control(store, number, "status") or status) != status:  # it wrote once more meanwhile
-                return look(store)
+            if (read_control(store, number, "status") or status) != status:  # it has written once more
+                return find_holder(store)
             return LeaseHolder(number, claim, status, "gone" if is_gone else "silent")
         time.sleep(store.poll_s)
         status = read_control(store, number, "status") or status
@@ -126,7 +135,7 @@ def _newest_claim(store: Store) -> tuple[int, dict[str, Any]] | None:
     while number := latest_number(store):
         if claim := read_control(store, number, "driver"):
             return number, claim
-        # Either it has not shown yet, or a later editor has just removed it.
+        # Either the claim is not visible yet, or a later editor has just removed it.
         if time.monotonic() > deadline:
             raise OSError(f"{store.location}/{control_key(number, 'driver')} cannot be read.")
         time.sleep(store.poll_s)

@@ -1,7 +1,8 @@
-"""How a driver holds a run folder, and how `status`, `resize` and `stop` reach it: through the folder itself.
+"""The lease that lets one process write to a run folder, and through which `status`, `resize` and `stop` reach it.
 
-Each driver takes the next number under `control/`. A driver that sees a higher number than its own has
-been taken for dead, and writes nothing more. Requests are addressed to a number, so none outlives its driver.
+Each driver claims the next number under `control/`. A driver that sees a higher number than its own has been presumed
+dead and replaced, and writes nothing more: it is fenced. Requests are addressed to a number, so a later driver never
+sees them.
 """
 
 import json
@@ -20,7 +21,7 @@ from orchestrator import store as storage
 from orchestrator.checkpoint.manifest import Origin
 from orchestrator.checkpoint.retention import Inventory
 from orchestrator.control import holder as holders
-from orchestrator.control.holder import LeaseHolder, control_key, latest_number, look, read_control
+from orchestrator.control.holder import LeaseHolder, control_key, find_holder, latest_number, read_control
 from orchestrator.control.request_queue import RequestQueue
 from orchestrator.errors import ShardwiseError, UserError
 from orchestrator.job.schema import Workers
@@ -28,22 +29,22 @@ from orchestrator.store import Chunks, Store, read_optional
 
 VERSION = 1
 #: How often a driver writes its status, in units of the store's `poll_s`.
-_BEAT = 4
-#: Editors' claims stay for a while, or a process whose listing is out of date could take one of their numbers again.
+_STATUS_EVERY = 4
+#: The latest claims of editors are kept. Otherwise a process with a stale listing could take one of their numbers.
 _KEPT_CLAIMS = 5
 
 
 def _claim(store: Store, limits: Workers, editor: bool) -> tuple[int, LeaseHolder | None]:
-    """Take the next number. Returns it, and the holder before."""
+    """Claim the next lease number. Returns that number and the previous holder."""
     for _ in range(round(storage.VISIBLE_WITHIN_S / store.poll_s)):
-        before = look(store)
+        previous = find_holder(store)
         # Only a driver takes over from a silent driver: an editor that did would end a run that may be alive.
-        if before and (before.is_alive or (editor and before.may_be_alive and not before.is_editor)):
+        if previous and (previous.is_alive or (editor and previous.may_be_alive and not previous.is_editor)):
             raise TakenError(
-                f"{store.location} is in use by {before}.\n"
+                f"{store.location} is in use by {previous}.\n"
                 f"  End it with `shardwise stop {store.location}`, or choose another --run-dir."
             )
-        number = before.number + 1 if before else 1
+        number = previous.number + 1 if previous else 1
         claim = {
             "version": VERSION,
             "host": socket.gethostname(),
@@ -54,15 +55,16 @@ def _claim(store: Store, limits: Workers, editor: bool) -> tuple[int, LeaseHolde
             "max": limits.max,
             "editor": editor,
             "token": uuid.uuid4().hex,
-            # A claim that follows a clean end fences off nobody, so an editor's may be removed by the next.
-            "removable": editor and (before is None or before.has_ended),
+            # A claim that follows a clean end fences no process, so a later holder may remove it if it is an editor's.
+            "removable": editor and (previous is None or previous.has_ended),
         }
-        key, content = control_key(number, "driver"), json.dumps(claim).encode()
-        # A write that was retried may find itself.
-        ours = store.put_if_absent(key, content) or _content_of(store, key) == content
-        if ours and latest_number(store) <= number:
-            return number, before
-        time.sleep(store.poll_s)  # another process was quicker, or its claim has not shown yet
+        key = control_key(number, "driver")
+        content = json.dumps(claim).encode()
+        # A write that was retried may find the file that its own first try created.
+        is_ours = store.put_if_absent(key, content) or _content_of(store, key) == content
+        if is_ours and latest_number(store) <= number:
+            return number, previous
+        time.sleep(store.poll_s)  # another process was quicker, or its claim is not visible yet
     raise TakenError(f"{store.location} has just been taken by another driver. Choose another --run-dir.")
 
 
@@ -79,23 +81,28 @@ def _content_of(store: Store, key: str) -> bytes | None:
 
 
 class RunLease:
-    """The driver's end. A thread of its own keeps the status fresh and takes requests."""
+    """The right to write to a run folder. The constructor claims it, or raises TakenError.
+
+    Inside `held`, a background thread keeps the status file fresh and reads the requests of other processes.
+    """
 
     def __init__(
         self, store: Store, limits: Workers, editor: bool = False, warn: Callable[[str], None] = lambda _: None
     ) -> None:
         """An `editor` holds the folder only to change a checkpoint."""
-        number, before = _claim(store, limits, editor)
+        number, previous = _claim(store, limits, editor)
         self.key = control_key(number, "driver")
+        #: The run folder. Writing to it raises FencedError once a later process has claimed it.
         self.store: Store = _FencedStore(store, control_key(number + 1, "driver"))
+        #: The number of workers that was last requested.
         self.target = limits.max
         self.stop_requested = False
-        self._number, self._queue = number, RequestQueue(self.store, number)
+        self.previous_holder = previous
+        self.inventory = previous.inventory if previous else Inventory()
+        self._number = number
+        self._queue = RequestQueue(self.store, number)
         self._warn = warn
-        #: The holder before this one.
-        self.before = before
-        self.inventory = before.inventory if before else Inventory()
-        RequestQueue(self.store, number - 1).tidy()
+        RequestQueue(self.store, number - 1).delete_files()
         with suppress(OSError):
             _remove_old_claim(self.store, number - _KEPT_CLAIMS)
         self._status: dict[str, Any] = {"state": "editing" if editor else "starting", "step": 0, "workers": []}
@@ -103,8 +110,9 @@ class RunLease:
 
     @contextmanager
     def held(self) -> Iterator[None]:
+        """Keep the lease alive inside the block, and write a last status after it: `failed` if the block raised."""
         closing = threading.Event()
-        thread = threading.Thread(target=self._attend, args=(closing,), daemon=True)
+        thread = threading.Thread(target=self._keep_alive, args=(closing,), daemon=True)
         thread.start()
         try:
             yield
@@ -119,13 +127,14 @@ class RunLease:
             closing.set()
             thread.join()
             with suppress(FencedError, OSError):
-                self._beat()
+                self._write_status()
 
     def open_request_queue(self, origin: Origin) -> RequestQueue:
         self._queue.open(origin)
         return self._queue
 
     def publish(self, state: str, step: int, workers: list[dict[str, Any]]) -> None:
+        """Set the status that the background thread writes next."""
         self._status = {"state": state, "step": step, "workers": workers}
 
     def request_stop(self) -> None:
@@ -135,19 +144,24 @@ class RunLease:
         self.inventory = inventory
 
     def check(self) -> None:
+        """Raise FencedError if another process has taken over the run folder."""
         if self._fenced:
             raise self._fenced
 
-    def _attend(self, closing: threading.Event) -> None:
-        beat_at, told = 0.0, None
+    def _keep_alive(self, closing: threading.Event) -> None:
+        """Read requests and write the status until `closing` is set. A status that changed is written at once."""
+        written_at = 0.0
+        written = None
         failing = False
         while not closing.wait(self.store.poll_s):
             try:
-                self._take_requests()
-                news = self._status["state"], self._status["workers"], self.inventory
-                if failing or news != told or time.monotonic() - beat_at >= _BEAT * self.store.poll_s:
-                    beat_at, told = time.monotonic(), news
-                    self._beat()
+                self._read_requests()
+                current = self._status["state"], self._status["workers"], self.inventory
+                is_due = time.monotonic() - written_at >= _STATUS_EVERY * self.store.poll_s
+                if failing or current != written or is_due:
+                    written_at = time.monotonic()
+                    written = current
+                    self._write_status()
             except FencedError as error:
                 self._fenced = error
                 return
@@ -160,43 +174,46 @@ class RunLease:
                 self._warn(f"{self.store.location} works again.")
             failing = False
 
-    def _take_requests(self) -> None:
+    def _read_requests(self) -> None:
         if read_optional(self.store, control_key(self._number, "stop")) is not None:
             self.stop_requested = True
-        self.target = (read_control(self.store, self._number, "resize") or {}).get("workers", self.target)
-        self._queue.look()
+        resize = read_control(self.store, self._number, "resize") or {}
+        self.target = resize.get("workers", self.target)
+        self._queue.refresh()
 
-    def _beat(self) -> None:
+    def _write_status(self) -> None:
         status = self._status | {"target": self.target, "time": time.time(), "inventory": asdict(self.inventory)}
         self.store.put(control_key(self._number, "status"), [json.dumps(status).encode()], durable=False)
 
 
 class TakenError(UserError):
-    pass
+    """The lease cannot be claimed, because another process holds it."""
 
 
 class FencedError(ShardwiseError):
-    pass
+    """This process has lost its lease to a later one, and must write nothing more."""
 
 
 class _FencedStore:
-    """Refuses every change once a later driver has claimed the folder."""
+    """A store that refuses every change once a later process has claimed the folder."""
 
     def __init__(self, store: Store, successor_key: str) -> None:
-        self._store, self._successor_key = store, successor_key
-        self.location, self.poll_s = store.location, store.poll_s
+        self.location = store.location
+        self.poll_s = store.poll_s
+        self._store = store
+        self._successor_key = successor_key
 
     def put(self, key: str, chunks: Chunks, *, durable: bool = True) -> None:
-        self._held().put(key, chunks, durable=durable)
+        self._unless_fenced().put(key, chunks, durable=durable)
 
     def put_if_absent(self, key: str, data: bytes) -> bool:
-        return self._held().put_if_absent(key, data)
+        return self._unless_fenced().put_if_absent(key, data)
 
     def delete(self, key: str) -> None:
-        self._held().delete(key)
+        self._unless_fenced().delete(key)
 
     def append(self, key: str, lines: bytes) -> None:
-        self._held().append(key, lines)
+        self._unless_fenced().append(key, lines)
 
     def get(self, key: str) -> bytes:
         return self._store.get(key)
@@ -210,9 +227,9 @@ class _FencedStore:
     def local_path(self, key: str) -> Path:
         return self._store.local_path(key)
 
-    def _held(self) -> Store:
+    def _unless_fenced(self) -> Store:
         if read_optional(self._store, self._successor_key) is not None:
             raise FencedError(
-                f"Another driver has taken over {self.location}, so this one ends. The run goes on there."
+                f"Another driver has taken over {self.location}, so this one ends. The run continues under that driver."
             )
         return self._store

@@ -1,4 +1,4 @@
-"""Requests for rows, and their answers, as files addressed to one driver."""
+"""Requests to read or change rows, and their answers, as files in the run folder that are addressed to one driver."""
 
 import json
 import time
@@ -20,7 +20,11 @@ Arrays = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Request:
-    """Its rows follow in chunks: `rows`, with the parts to write or the `gradient`. `save` asks for a checkpoint."""
+    """A request for the rows of one table. The action `save` only asks for a checkpoint.
+
+    Its data is sent in separate files, the chunks. Each has the array `rows`, and also the parts to write or the
+    `gradient` to apply.
+    """
 
     action: Literal["read", "write", "apply", "save"]
     table: str
@@ -31,21 +35,23 @@ class Request:
 
 class RequestQueue:
     def __init__(self, store: Store, driver: int) -> None:
-        self._store, self.folder = store, f"control/{driver:06}.rows"
-        #: What the driver has yet to answer. Its desk's thread keeps this fresh.
+        self._store = store
+        self.folder = f"control/{driver:06}.rows"
+        #: The names of the requests that the driver has yet to answer. The lease's thread refreshes this.
         self.waiting: tuple[str, ...] = ()
 
-    # The driver's end.
+    # The driver's side.
 
     def open(self, origin: Origin) -> None:
+        """Publish the run's origin, which clients need to turn their keys into row numbers."""
         self._store.put(f"{self.folder}/origin.json", [origin.model_dump_json().encode()], durable=False)
 
-    def look(self) -> None:
+    def refresh(self) -> None:
         names = (key.rpartition("/")[2] for key in self._store.list(self.folder))
         self.waiting = tuple(name.removesuffix(".request") for name in names if name.endswith(".request"))
 
     def request(self, name: str) -> Request | None:
-        """None if it cannot be found, as when its sender has withdrawn it."""
+        """Read a request. Returns None if it cannot be found, as when its sender has withdrawn it."""
         text = read_optional(self._store, f"{self.folder}/{name}.request")
         return Request(**json.loads(text)) if text else None
 
@@ -58,42 +64,45 @@ class RequestQueue:
             yield tensorfile.decode(get_when_visible(self._store, f"{self.folder}/{request.name}.{number}"))
 
     def answer(self, name: str, outcome: Arrays | UserError) -> None:
-        refused = isinstance(outcome, UserError)
-        content = [str(outcome).encode()] if isinstance(outcome, UserError) else tensorfile.encode(outcome)
-        self._store.put(f"{self.folder}/{name}.{'refusal' if refused else 'answer'}", content, durable=False)
+        if isinstance(outcome, UserError):
+            self._store.put(f"{self.folder}/{name}.refusal", [str(outcome).encode()], durable=False)
+        else:
+            self._store.put(f"{self.folder}/{name}.answer", tensorfile.encode(outcome), durable=False)
         self._store.delete(f"{self.folder}/{name}.request")
 
-    # The other end.
+    # The client's side.
 
     def origin(self) -> Origin | None:
-        """None while the driver prepares its data."""
+        """Return the run's origin, or None while the driver is still preparing its data."""
         text = read_optional(self._store, f"{self.folder}/origin.json")
         return Origin.model_validate_json(text) if text else None
 
     def send(self, request: Request, chunks: Iterable[Arrays]) -> None:
+        """Write the chunks and then the request, so that the driver never sees a request without its data."""
         count = 0
         try:
-            for count, chunk in enumerate(chunks, 1):
-                self._store.put(f"{self.folder}/{request.name}.{count - 1}", tensorfile.encode(chunk), durable=False)
+            for chunk in chunks:
+                self._store.put(f"{self.folder}/{request.name}.{count}", tensorfile.encode(chunk), durable=False)
+                count += 1
         except BaseException:
-            self.tidy(request)
+            self.delete_files(request)
             raise
         text = json.dumps(asdict(replace(request, chunks=count))).encode()
         self._store.put(f"{self.folder}/{request.name}.request", [text], durable=False)
 
-    def collect(self, request: Request) -> Arrays | None:
-        answer, refusal = (
-            read_optional(self._store, f"{self.folder}/{request.name}.{end}") for end in ("answer", "refusal")
-        )
+    def take_answer(self, request: Request) -> Arrays | None:
+        """Return the answer and delete the request's files, or None if there is none yet. A refusal is raised."""
+        answer = read_optional(self._store, f"{self.folder}/{request.name}.answer")
+        refusal = read_optional(self._store, f"{self.folder}/{request.name}.refusal")
         if answer is None and refusal is None:
             return None
-        self.tidy(request)
+        self.delete_files(request)
         if answer is None:
             raise UserError((refusal or b"").decode())
         return tensorfile.decode(answer)
 
-    def tidy(self, request: Request | None = None) -> None:
-        """Remove one request's files, or all."""
+    def delete_files(self, request: Request | None = None) -> None:
+        """Delete the files of one request, or all files of the queue. Storage errors are ignored."""
         with suppress(OSError):
             for key in self._store.list(self.folder):
                 if request is None or key.startswith(f"{self.folder}/{request.name}."):
