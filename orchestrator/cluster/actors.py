@@ -1,7 +1,7 @@
-"""The workers as Ray actors.
+"""The cluster backend on Ray, in which each worker is an actor.
 
-A worker that the cluster has no room for stays a pending actor. That is the request to the autoscaler:
-it starts the moment a node arrives, and Ray withdraws it when the driver ends, even by SIGKILL.
+A worker that the cluster has no room for stays a pending actor, which is how the autoscaler is asked for a node. The
+actor starts the moment a node arrives, and Ray withdraws it when the driver ends, even by SIGKILL.
 """
 
 import os
@@ -16,7 +16,7 @@ from ray.util.metrics import Gauge
 
 from orchestrator.cluster import ray_private
 from orchestrator.cluster.backend import Message, WorkerDied
-from orchestrator.cluster.tasks import map_tasks, not_installed
+from orchestrator.cluster.tasks import map_tasks, missing_install_error
 from orchestrator.job.devices import check_device
 from orchestrator.job.schema import Job
 from orchestrator.worker.protocol import Interrupts, PingReply, RendezvousStore, TrainContext
@@ -25,6 +25,8 @@ from orchestrator.worker.server import WorkerServer
 
 @ray.remote(concurrency_groups={"pings": 1})
 class WorkerActor(WorkerServer):
+    """A WorkerServer as a Ray actor. Pings have their own thread, so they are answered during a call."""
+
     def __init__(
         self,
         worker: int,
@@ -49,23 +51,29 @@ class WorkerActor(WorkerServer):
 
 
 def choose_device(wanted: str) -> str:
+    """Resolve `auto` to `cuda` if the cluster has GPUs or can launch some, and to `cpu` otherwise."""
     if wanted != "auto":
         return wanted
     return "cuda" if ray.cluster_resources().get("GPU") or ray_private.can_launch_gpus() else "cpu"
 
 
 class RayBackend:
+    """Implements `ClusterBackend`, which documents the methods."""
+
     def __init__(self, job: Job, environment: Mapping[str, str]) -> None:
         ray_private.mute_cluster_messages()
         limits = job.workers
         self._device = choose_device(limits.device)
         check_device(job, self._device)
         self._resources = {"num_cpus": limits.cpus, "num_gpus": int(self._device == "cuda")}
-        self.worker_needs = f"{limits.cpus:g} CPU" + " and 1 GPU" * (self._device == "cuda")
+        self.worker_needs = f"{limits.cpus:g} CPU"
+        if self._device == "cuda":
+            self.worker_needs += " and 1 GPU"
         self._environment = environment
         self._rendezvous = ray_private.RayRendezvousStore(uuid.uuid4().hex)
         self._actors: dict[int, Any] = {}
         self._gauges: dict[str, Gauge] = {}
+        #: The object ref of each reply that is outstanding, with the worker that owes it.
         self._awaited: dict[Any, int] = {}
 
     def now(self) -> float:
@@ -99,7 +107,7 @@ class RayBackend:
             return []
         ray.wait(list(self._awaited), timeout=timeout_s)
         ready, _ = ray.wait(list(self._awaited), num_returns=len(self._awaited), timeout=0)
-        return [self._open(reply, self._awaited.pop(reply)) for reply in ready]
+        return [self._message_from(reply, self._awaited.pop(reply)) for reply in ready]
 
     def set_gauges(self, run: str, values: Mapping[str, float]) -> None:
         for name, value in values.items():
@@ -111,7 +119,10 @@ class RayBackend:
         draining = ray_private.draining_nodes()
         staying = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["NodeID"] not in draining]
         needs = {"CPU": self._resources["num_cpus"], "GPU": self._resources["num_gpus"]}
-        return sum(min(int(has.get(name, 0) // each) for name, each in needs.items() if each) for has in staying)
+        workers = 0
+        for resources in staying:
+            workers += min(int(resources.get(name, 0) // amount) for name, amount in needs.items() if amount)
+        return workers
 
     def leaving_nodes(self) -> set[str]:
         return ray_private.draining_nodes() | {node["NodeID"] for node in ray.nodes() if not node["Alive"]}
@@ -125,12 +136,12 @@ class RayBackend:
         self._rendezvous.wipe("")
 
     @staticmethod
-    def _open(reply: Any, worker: int) -> Message:
+    def _message_from(reply: Any, worker: int) -> Message:
         try:
             return ray.get(reply)
         except RayError as error:
             text = str(error)
-            if missing := not_installed(error):
+            if missing := missing_install_error(error):
                 raise missing from None
             if "memory" in type(error).__name__.lower() or "running low on memory" in text:
                 return WorkerDied(

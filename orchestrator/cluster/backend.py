@@ -1,6 +1,6 @@
-"""What the driver needs of a cluster: calls go out to workers, and messages come back.
+"""The interface through which the driver uses a cluster: calls go out to workers, and messages come back.
 
-`actors.RayBackend` implements this. The tests also have one with plain processes, and a simulated one.
+`actors.RayBackend` implements it. The tests also have a backend with plain processes, and a simulated one.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,19 +20,22 @@ Message = CallResult | CallError | PingReply | WorkerDied
 
 
 class ClusterBackend(Protocol):
-    #: What one worker asks of the cluster, in words.
+    #: The resources that one worker needs, as text for messages: "2 CPU and 1 GPU".
     worker_needs: str
 
     def now(self) -> float:
-        """Seconds on a steady clock."""
+        """Return the seconds on a monotonic clock."""
 
     def map_tasks(
         self, function: Callable[..., Any], tasks: Sequence[tuple[Any, ...]], meanwhile: Callable[[], None]
     ) -> Iterator[Any]:
-        """Call a function with each task's arguments, anywhere in the cluster. Results come as they are ready."""
+        """Call a function with each task's arguments, anywhere in the cluster. Results come as they are ready.
+
+        `meanwhile` is called regularly during the wait, and may raise to end it.
+        """
 
     def set_context(self, context: TrainContext) -> None:
-        """Set what the workers that start from now on are told."""
+        """Set the context that is given to the workers that start from now on."""
 
     def start_worker(self, worker: int) -> None:
         """Start a worker as soon as the cluster has room for it."""
@@ -50,13 +53,13 @@ class ClusterBackend(Protocol):
         """Wait for replies. A call or ping to a worker whose process has ended comes back as `WorkerDied`."""
 
     def set_gauges(self, run: str, values: Mapping[str, float]) -> None:
-        """Show these numbers to whatever monitors the cluster."""
+        """Export these metrics to the cluster's monitoring, which on Ray is Prometheus."""
 
     def capacity(self) -> int:
-        """How many workers the nodes that are staying have resources for, if nothing else uses them."""
+        """Return how many workers fit on the nodes that are not leaving, if nothing else uses their resources."""
 
     def leaving_nodes(self) -> set[str]:
-        """The nodes that are draining or dead."""
+        """Return the ids of the nodes that are draining or dead."""
 
     def clear_rendezvous(self, generation: int) -> None:
         """Delete the addresses through which the workers of a past generation found each other."""

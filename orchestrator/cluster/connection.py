@@ -1,4 +1,4 @@
-"""Join a Ray cluster, or start a private one that speaks to nothing outside this machine."""
+"""Join a Ray cluster, or start a private Ray on this machine that makes no connection to any other."""
 
 import logging
 import math
@@ -25,24 +25,25 @@ from orchestrator.store.temporary import temporary_folder
 
 #: Rows and batches never pass through Ray's object store.
 _OBJECT_STORE_BYTES = 2**28
-#: Ray's sockets lie some 70 characters below its folder, and a socket's path may have 107.
+#: Ray adds some 70 characters to its folder's path for its sockets, and a socket's path is limited to 107.
 _LONGEST_TEMP_FOLDER = 18
 
 
 @contextmanager
 def ray_backend(address: str | None, job: Job) -> Iterator[ClusterBackend]:
-    if _is_private(address):  # its workers have this installation, and need not start to say what it lacks
+    # The workers of a private Ray use this installation, so it can be checked before any of them starts.
+    if _is_private(address):
         check_installed(job.workers.device)
     with connected(address, job.workers) as environment:
         from orchestrator.cluster.actors import RayBackend
 
-        with closing(RayBackend(job, environment)) as group:
-            yield group
+        with closing(RayBackend(job, environment)) as backend:
+            yield backend
 
 
 @contextmanager
 def ray_tasks(address: str, cpus: int) -> Iterator[TaskMap]:
-    """`cpus` is for a private Ray."""
+    """Yield a function that runs tasks on Ray. If a private Ray is started, it gets `cpus` CPUs."""
     with connected(address, Workers(max=cpus, device="cpu")) as environment:
         from orchestrator.cluster.tasks import map_tasks
 
@@ -59,7 +60,10 @@ def _is_private(address: str | None) -> bool:
 
 @contextmanager
 def connected(address: str | None, limits: Workers) -> Iterator[dict[str, str]]:
-    """Yields what workers should add to their environment. Ray reads its switches on import, so it comes late."""
+    """Connect to Ray inside the block, and yield the variables that workers should add to their environment.
+
+    Ray reads its settings from the environment when it is imported, so it is imported only after they are set.
+    """
     if _has_joined():
         if address not in (None, "auto", "local"):
             raise UserError(
@@ -68,18 +72,21 @@ def connected(address: str | None, limits: Workers) -> Iterator[dict[str, str]]:
         yield {}
         return
     address = address or os.environ.get("RAY_ADDRESS")
-    switches = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
+    ray_settings = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
     if not address or address == "local" or address.startswith(("127.", "localhost")):
-        switches["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # or Ray looks up a route to the outside
+        ray_settings["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # otherwise Ray looks up a route to the internet
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(os.environ, switches))
+        stack.enter_context(mock.patch.dict(os.environ, ray_settings))
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", module=r"ray(\.|$)")
-        yield stack.enter_context(_private(limits) if not address or address == "local" else _joined(address))
+        if not address or address == "local":
+            yield stack.enter_context(_private_ray(limits))
+        else:
+            yield stack.enter_context(_joined_cluster(address))
 
 
 @contextmanager
-def _joined(address: str) -> Iterator[dict[str, str]]:
+def _joined_cluster(address: str) -> Iterator[dict[str, str]]:
     if "://" in address:
         raise UserError(
             f"{address} is not a head node's HOST:PORT. Give that (the port is 6379 by default) or `auto` on one "
@@ -101,16 +108,17 @@ def _joined(address: str) -> Iterator[dict[str, str]]:
 
 
 @contextmanager
-def _private(limits: Workers) -> Iterator[dict[str, str]]:
+def _private_ray(limits: Workers) -> Iterator[dict[str, str]]:
     base = tempfile.gettempdir()
     with temporary_folder(base if len(base) <= _LONGEST_TEMP_FOLDER else "/tmp", "sw-") as scratch:
-        yield from _run_private(limits, scratch)
+        yield from _run_private_ray(limits, scratch)
 
 
-def _run_private(limits: Workers, scratch: Path) -> Iterator[dict[str, str]]:
+def _run_private_ray(limits: Workers, scratch: Path) -> Iterator[dict[str, str]]:
     # Without this file in its home, Ray's head asks the cloud metadata addresses where it runs.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")
-    home = {"HOME": str(Path.home())}
+    # Ray starts with the scratch folder as its home, and the workers get the real one back.
+    worker_environment = {"HOME": str(Path.home())}
     os.environ.update(
         RAY_USAGE_STATS_ENABLED="0",
         RAY_AUTH_TOKEN=secrets.token_hex(32),
@@ -118,13 +126,13 @@ def _run_private(limits: Workers, scratch: Path) -> Iterator[dict[str, str]]:
     )
     import ray
 
-    from orchestrator.cluster.ray_private import in_own_sessions, keeping_signal_handlers, on_its_own
+    from orchestrator.cluster.ray_private import in_new_sessions, isolated, keeping_signal_handlers
 
-    before = set(psutil.Process().children(recursive=True))
-    alone = ExitStack()
+    earlier_children = set(psutil.Process().children(recursive=True))
+    isolation = ExitStack()
     try:
-        alone.enter_context(on_its_own())
-        with mock.patch.dict(os.environ, HOME=str(scratch)), in_own_sessions(), keeping_signal_handlers():
+        isolation.enter_context(isolated())
+        with mock.patch.dict(os.environ, HOME=str(scratch)), in_new_sessions(), keeping_signal_handlers():
             ray.init(
                 "local",
                 num_cpus=math.ceil(limits.max * limits.cpus),
@@ -132,7 +140,7 @@ def _run_private(limits: Workers, scratch: Path) -> Iterator[dict[str, str]]:
                 include_dashboard=False,
                 logging_level=logging.ERROR,
                 log_to_driver=False,
-                _temp_dir=str(scratch / "r"),  # Ray opens its folder to everyone, and the one around it stays private
+                _temp_dir=str(scratch / "r"),  # Ray makes its folder world-readable, but `scratch` stays private
             )
         gpus = int(ray.cluster_resources().get("GPU", 0))
         if gpus < limits.min and (limits.device == "cuda" or (limits.device == "auto" and gpus)):
@@ -140,11 +148,11 @@ def _run_private(limits: Workers, scratch: Path) -> Iterator[dict[str, str]]:
                 f"This machine has {gpus} GPUs, and workers.min is {limits.min} with one GPU each. "
                 "Use fewer workers, a cluster (--address), or --set workers.device=cpu."
             )
-        yield home
+        yield worker_environment
     finally:
-        started = set(psutil.Process().children(recursive=True)) - before
+        started = set(psutil.Process().children(recursive=True)) - earlier_children
         ray.shutdown()
-        alone.close()
+        isolation.close()
         for process in started:  # Ray's agents outlive their node by some seconds
             with suppress(psutil.NoSuchProcess):
                 process.kill()

@@ -16,15 +16,18 @@ def draining_nodes() -> set[str]:
     return set(ray._private.state.state.get_draining_nodes())
 
 
-def in_own_sessions() -> AbstractContextManager[Any]:
-    """Ray processes started inside miss the signals sent to our process group, so they last until we have saved."""
+def in_new_sessions() -> AbstractContextManager[Any]:
+    """Inside the block, Ray starts its processes in new sessions.
+
+    They then miss the signals that are sent to the driver's process group, and stay up until the run has saved.
+    """
     services = ray._private.services
     return mock.patch.object(services, "ConsolePopen", partial(services.ConsolePopen, start_new_session=True))
 
 
 @contextmanager
 def keeping_signal_handlers() -> Iterator[None]:
-    """`ray.init` inside leaves SIGTERM alone.
+    """Inside the block, `ray.init` installs no handler for SIGTERM.
 
     Ray has two handlers. The one in Python exits at once, and the one in C++ aborts the process three seconds later.
     Either would end a run before it has saved.
@@ -37,10 +40,11 @@ def keeping_signal_handlers() -> Iterator[None]:
 
 
 @contextmanager
-def on_its_own() -> Iterator[None]:
-    """For a Ray on loopback with a token of its own, in a process that may use another before or after it.
+def isolated() -> Iterator[None]:
+    """Inside the block, Ray listens only on loopback and reads its authentication token anew.
 
-    Ray reads the switch for loopback when it is imported, and its token only once.
+    The process may use another Ray before or after a private one. Environment variables are not enough for that,
+    because Ray reads the loopback setting when it is imported, and its token only once.
     """
     tokens = ray._raylet.AuthenticationTokenLoader.instance()
     tokens.reset_cache()
@@ -52,13 +56,16 @@ def on_its_own() -> Iterator[None]:
 
 
 def mute_cluster_messages() -> None:
-    """Ray prints pages of a dead node's log, even with `log_to_driver` off. The driver says it in a line."""
+    """Stop Ray from printing pages of a dead node's log, which it does even with `log_to_driver` off.
+
+    The driver reports the loss in one line instead.
+    """
     assert hasattr(ray._private.worker, "_worker_logs_enabled")
     ray._private.worker._worker_logs_enabled = False
 
 
 def can_launch_gpus() -> bool:
-    """Whether the autoscaler knows a node type with GPUs, even if no such node is up."""
+    """Return whether the autoscaler knows a node type with GPUs, even if no such node is up."""
     config = ray._private.state.state.get_cluster_config()
     return config is not None and any(
         group.resources.get("GPU", 0) > 0 and group.max_count != 0 for group in config.node_group_configs
@@ -66,7 +73,7 @@ def can_launch_gpus() -> bool:
 
 
 class RayRendezvousStore:
-    """A board in the key-value store of Ray's head."""
+    """The store through which workers exchange their addresses, kept in the key-value store of Ray's head node."""
 
     def __init__(self, name: str) -> None:
         self._prefix = f"{name}/"

@@ -1,4 +1,4 @@
-"""Independent pieces of work as Ray tasks."""
+"""Run independent pieces of work as Ray tasks."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,7 +10,7 @@ from ray.exceptions import RayError
 from orchestrator.errors import ShardwiseError, UserError
 from orchestrator.host import prepare_process
 
-_LEAST_TASKS = 2
+_LEAST_TASKS_AT_ONCE = 2
 
 
 def map_tasks(
@@ -19,31 +19,35 @@ def map_tasks(
     tasks: Sequence[tuple[Any, ...]],
     meanwhile: Callable[[], None],
 ) -> Iterator[Any]:
-    # They ask for no CPU, so that they need not wait for a node, and we keep their number to the cluster's CPUs.
+    """Call `function` with each task's arguments, and yield the results as they are ready."""
+    # The tasks ask for no CPU, so that they need not wait for a node. The loop limits them to one for each CPU instead.
     remote = ray.remote(num_cpus=0, scheduling_strategy="SPREAD", max_retries=5)(_run_task)
-    waiting, running = list(reversed(tasks)), list[Any]()
+    waiting = list(reversed(tasks))
+    running: list[Any] = []
     while waiting or running:
         meanwhile()
-        while waiting and len(running) < max(ray.cluster_resources().get("CPU", 0), _LEAST_TASKS):
+        while waiting and len(running) < max(ray.cluster_resources().get("CPU", 0), _LEAST_TASKS_AT_ONCE):
             running.append(remote.remote(environment, function, waiting.pop()))
         ready, running = ray.wait(running, timeout=0.1)
         try:
             outcomes = ray.get(ready)
         except RayError as error:
-            raise not_installed(error) or ShardwiseError(f"A task on the data failed: {error}") from None
+            raise missing_install_error(error) or ShardwiseError(f"A task on the data failed: {error}") from None
         for outcome in outcomes:
             if isinstance(outcome, ShardwiseError):
                 raise outcome
             yield outcome
 
 
-def not_installed(error: Exception) -> UserError | None:
+def missing_install_error(error: Exception) -> UserError | None:
+    """Return an error for the user if `error` shows that a node lacks Shardwise, and otherwise None."""
     if "No module named 'orchestrator'" in str(error):
         return UserError("Shardwise is not installed on a worker node. Install it on every node.")
     return None
 
 
 def _run_task(environment: Mapping[str, str], function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    """Run one task. A ShardwiseError is returned and not raised, so that Ray does not wrap it in a RayError."""
     os.environ.update(environment)
     prepare_process()
     try:
