@@ -256,7 +256,7 @@ def test_a_created_table_and_the_models_never_share_a_name(case, run, tmp_path):
     with pytest.raises(UserError, match="has two tables user"):
         shardwise.RowStore(run.run_dir).read("user", [1])
     case.run_dir = tmp_path / "other"
-    with pytest.raises(UserError, match="has a table user that was created by key"):
+    with pytest.raises(UserError, match="has a table user that was made with `create`"):
         case.train(1)
 
 

@@ -1,4 +1,4 @@
-"""Have the cluster decode whatever the cache lacks. Only then is it known how many rows there are."""
+"""Decode the parts of the data that the cache lacks, in tasks on the cluster. Only then is the row count known."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -13,28 +13,38 @@ from orchestrator.job.data import Data
 from orchestrator.prepare.task_runner import TaskRunner
 from planner.units import counted, show_bytes
 
-#: How often a stripe is written anew when it turns out damaged before training has begun.
+#: Before training begins, a cache that turns out to be damaged is rebuilt at most this many times.
 _MOST_REBUILDS = 3
 
 
 def prepare_data(
     data: Data, sources: tuple[Sources, Sources | None], known: Statistics | None, runner: TaskRunner
 ) -> tuple[Split, Split | None]:
-    """`known` are the statistics of a model that is being trained on, which must not change under it."""
+    """Fill the cache, and return the training split and the evaluation split with their column statistics.
+
+    A model that has been trained already passes its statistics as `known`, because they must not change. Otherwise
+    they are measured.
+    """
     with suppress(OSError):
         cache.delete_others(runner.store, [one.cache_folder for one in sources if one])
-    splits = splits_of(data, _read(sources[0], runner), _read(sources[1], runner) if sources[1] else None)
+    train_sources, eval_sources = sources
+    train_dataset = _decode_and_warn(train_sources, runner)
+    eval_dataset = _decode_and_warn(eval_sources, runner) if eval_sources else None
+    train, held_out = splits_of(data, train_dataset, eval_dataset)
     rebuilds = 0
     while known is None and statistics.needed(data):
         try:
-            (known,) = runner.run(statistics.measure, [(splits[0], data)], "Measuring the dense columns")
+            (known,) = runner.run(statistics.measure, [(train, data)], "Measuring the dense columns")
         except CacheDamagedError as damage:
             rebuilds += 1
             if rebuilds > _MOST_REBUILDS:
                 raise
             runner.say(f"Warning: {damage}")
-            rebuild_cache(sources, splits, runner, damage)
-    return replace(splits[0], statistics=known or {}), replace(splits[1], statistics=known or {}) if splits[1] else None
+            rebuild_cache(sources, (train, held_out), runner, damage)
+    train = replace(train, statistics=known or {})
+    if held_out:
+        held_out = replace(held_out, statistics=known or {})
+    return train, held_out
 
 
 def rebuild_cache(
@@ -46,16 +56,16 @@ def rebuild_cache(
     """Decode the damaged part of the cache again, and whatever else of it is missing."""
     cache.invalidate(runner.store, damage.key)
     for source, split in zip(sources, splits, strict=True):
-        if source and split and _decoded(source, runner).checksum != split.dataset.checksum:
-            runner.clear(source.cache_folder, cache.FILE_KEY)  # its name stands for the data as it was
+        if source and split and _decode_missing(source, runner).checksum != split.dataset.checksum:
+            runner.clear(source.cache_folder, cache.FILE_KEY)  # the folder is named after the data's old content
             raise ShardwiseError(
                 f"{source.key} has changed since this run began, so its cache cannot be rebuilt. "
                 "Put the files back, and run the same command again."
             )
 
 
-def _read(sources: Sources, runner: TaskRunner) -> Dataset:
-    dataset = _decoded(sources, runner)
+def _decode_and_warn(sources: Sources, runner: TaskRunner) -> Dataset:
+    dataset = _decode_missing(sources, runner)
     if dataset.skipped_rows:
         runner.say(f"Warning: left out {counted(dataset.skipped_rows, 'bad row')}. The first: {dataset.first_skipped}.")
         append_event(runner.store, "skipped", data=sources.key, rows=dataset.skipped_rows, first=dataset.first_skipped)
@@ -64,19 +74,23 @@ def _read(sources: Sources, runner: TaskRunner) -> Dataset:
     return dataset
 
 
-def _decoded(sources: Sources, runner: TaskRunner) -> Dataset:
+def _decode_missing(sources: Sources, runner: TaskRunner) -> Dataset:
+    """Decode the stripes that are not in the cache yet, one in each task, and return the whole dataset."""
     done = cached_stripes(runner.store, sources)
     sizes = [sum(span.bytes for span in stripe) for stripe in sources.stripes]
-    left = [
-        (sources.cache_folder, n, stripe, sources.layout) for n, stripe in enumerate(sources.stripes) if n not in done
+    tasks = [
+        (sources.cache_folder, number, stripe, sources.layout)
+        for number, stripe in enumerate(sources.stripes)
+        if number not in done
     ]
 
-    def doing() -> str:
-        return f"Reading {sources.key}: {show_bytes(sum(sizes[n] for n in done))} of {show_bytes(sum(sizes))}"
+    def progress_line() -> str:
+        done_bytes = sum(sizes[number] for number in done)
+        return f"Reading {sources.key}: {show_bytes(done_bytes)} of {show_bytes(sum(sizes))}"
 
-    for stripe in runner.run(write_stripe, left, doing):
+    for stripe in runner.run(write_stripe, tasks, progress_line):
         done[stripe.number] = stripe
     dataset = dataset_of(sources, done)
-    if left:
-        runner.say(f"{doing()}, {counted(dataset.rows, 'row')}.")
+    if tasks:
+        runner.say(f"{progress_line()}, {counted(dataset.rows, 'row')}.")
     return dataset

@@ -1,4 +1,4 @@
-"""May this job carry on from that checkpoint?"""
+"""The rules for whether a job may resume a checkpoint, or start from another run's checkpoint."""
 
 import math
 from collections.abc import Callable
@@ -17,10 +17,10 @@ _MOST_SHOWN = 20
 
 @dataclass(frozen=True)
 class StartingPoint:
-    """What a new run loads in place of the initial weights, until it has a checkpoint of its own."""
+    """The checkpoint that a new run loads in place of the initial weights, until it has saved one of its own."""
 
     checkpoint: CheckpointRef
-    #: The step of this run that it stands for.
+    #: The step of the new run at which training begins.
     step: int
 
 
@@ -34,13 +34,15 @@ def origin_of(job: Job, train: Sources, model_source: str | None) -> Origin:
 
 
 def check_resume(run_dir: str, old: Origin, new: Origin) -> list[Change]:
-    """Refuse what would change the model. Returns the new learning rates, which are allowed."""
+    """Raise if the new job or data would change the model. Returns changes of learning rate, which are allowed."""
     found = changes(old.job, new.job)
     new_data = _data_changes(old, new)
     refused = [str(change) for change in found if not change.is_learning_rate] + new_data
     refused += _model_changes(run_dir, old, new)
     if refused:
-        shown = refused[:_MOST_SHOWN] + ["..."] * (len(refused) > _MOST_SHOWN)
+        shown = refused[:_MOST_SHOWN]
+        if len(refused) > _MOST_SHOWN:
+            shown.append("...")
         way_out = "Undo that to resume it, or choose a new --run-dir. Nothing was touched."
         if new_data:
             way_out += f"\nTo train this model further on new data, set train.start_from: {run_dir} in the new run."
@@ -51,15 +53,16 @@ def check_resume(run_dir: str, old: Origin, new: Origin) -> list[Change]:
 
 
 def resumed(run_dir: str, old: Origin, new: Origin) -> Origin:
-    """The new job, with all that the run has worked out before."""
+    """Check a resume, and return `new` with the table sizes, statistics and vocabularies that the run already has."""
     job = new.job.with_rows({name: old.job.rows_of(name) for name in old.job.tables})
     kept = {"earlier_steps": old.earlier_steps, "statistics": old.statistics, "ids": old.ids}
-    check_resume(run_dir, old, origin := new.model_copy(update=kept | {"job": job}))
+    origin = new.model_copy(update=kept | {"job": job})
+    check_resume(run_dir, old, origin)
     return origin
 
 
 def parent_checkpoint(job: Job, warn: Callable[[str], None]) -> CheckpointRef | None:
-    """The checkpoint of another run that `train.start_from` names."""
+    """Return the checkpoint of another run that `train.start_from` names, if it names one."""
     if job.train.start_from is None:
         return None
     store = open_store(job.train.start_from)
@@ -67,18 +70,15 @@ def parent_checkpoint(job: Job, warn: Callable[[str], None]) -> CheckpointRef | 
 
 
 def start_from(origin: Origin, parent: CheckpointRef) -> tuple[Origin, StartingPoint]:
-    """Check that this run can start from `parent`, and find the step that it stands for in this run.
+    """Check that this run can start from `parent`, and find the step at which it begins.
 
-    The same job on the same data goes on from that step. Otherwise this run's steps count from 0.
+    The same job on the same data continues from the parent's step. Otherwise this run's steps count from 0.
     """
     manifest = parent.manifest
     old = manifest.origin
-    # An exact table may have more rows, for new ids.
-    roomy = {f"tables.{name}.rows" for name, table in origin.job.tables.items() if table.ids == "exact"}
-    found = [c for c in changes(old.job, origin.job) if not (c.key in roomy and (c.new or math.inf) >= (c.old or 0))]
-    refused = [str(change) for change in found if not change.keeps_the_shape] + _model_changes(
-        parent.location, old, origin
-    )
+    found = [change for change in changes(old.job, origin.job) if not _grows_exact_table(change, origin.job)]
+    refused = [str(change) for change in found if not change.keeps_the_shape]
+    refused += _model_changes(parent.location, old, origin)
     if refused:
         raise UserError(
             f"train.start_from: the model in {parent.location} does not suit this job:\n"
@@ -88,9 +88,14 @@ def start_from(origin: Origin, parent: CheckpointRef) -> tuple[Origin, StartingP
     same_order = old.data == origin.data and not any(change.key.startswith(("train.", "data.")) for change in found)
     step = manifest.step if same_order else 0
     earlier_steps = old.earlier_steps + manifest.step - step
-    return origin.model_copy(update={"earlier_steps": earlier_steps, "statistics": old.statistics}), StartingPoint(
-        parent, step
-    )
+    origin = origin.model_copy(update={"earlier_steps": earlier_steps, "statistics": old.statistics})
+    return origin, StartingPoint(parent, step)
+
+
+def _grows_exact_table(change: Change, job: Job) -> bool:
+    """A table with `ids: exact` may have more rows than in the parent run, or no limit, to make room for new ids."""
+    size_keys = {f"tables.{name}.rows" for name, table in job.tables.items() if table.ids == "exact"}
+    return change.key in size_keys and (change.new or math.inf) >= (change.old or 0)
 
 
 def _model_changes(run_dir: str, old: Origin, new: Origin) -> list[str]:
@@ -100,7 +105,8 @@ def _model_changes(run_dir: str, old: Origin, new: Origin) -> list[str]:
 
 
 def _data_changes(old: Origin, new: Origin) -> list[str]:
-    before, after = {file.name: file for file in old.data}, {file.name: file for file in new.data}
+    before = {file.name: file for file in old.data}
+    after = {file.name: file for file in new.data}
     lines = [f"data.train: {name} is gone" for name in before if name not in after]
     for name, file in after.items():
         if name not in before:

@@ -1,4 +1,4 @@
-"""The files at the top of a run folder. They have ordinary names, so a user's own must not be mistaken for them."""
+"""The files at the top of a run folder. Their names are common, so a user's own file must not be taken for one."""
 
 import json
 from contextlib import suppress
@@ -30,11 +30,8 @@ def open_run_folder(run_dir: str) -> Store:
 
 def refuse_foreign_files(store: Store, origin: Origin, checkpoint: Manifest | None) -> None:
     """Raise if training would replace or add to a file that no run in this folder wrote."""
-    if shared := sorted(set(created_table_names(store)) & set(origin.job.tables)) if checkpoint is None else []:
-        raise UserError(
-            f"{store.location} has a table {shared[0]} that was created by key, and the job has one of that name.\n"
-            "  Rename the job's table, or give a new folder to --run-dir. Nothing was touched."
-        )
+    if checkpoint is None:
+        _refuse_table_name_clash(store, origin)
     is_run = checkpoint is not None or latest_number(store) > 0
     present = store.list("", deep=False)
     foreign = [key for key in (JOB_KEY, events.KEY) if key in present and not is_run]
@@ -52,22 +49,31 @@ def refuse_foreign_files(store: Store, origin: Origin, checkpoint: Manifest | No
 
 
 def write_description(store: Store, origin: Origin) -> None:
-    """Keep the job and the model's code beside the run, for people to read."""
+    """Write the resolved job and the model's code into the run folder, for people to read."""
     resolved = yaml.safe_dump(origin.job.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
     store.put(JOB_KEY, [resolved.encode()])
     if origin.model_source is not None and not _holds_model(store, origin):
         store.put(MODEL_KEY, [origin.model_source.encode()])
 
 
+def _refuse_table_name_clash(store: Store, origin: Origin) -> None:
+    clashes = sorted(set(created_table_names(store)) & set(origin.job.tables))
+    if clashes:
+        raise UserError(
+            f"{store.location} has a table {clashes[0]} that was made with `create`, and the job has one of that "
+            "name.\n  Rename the job's table, or give a new folder to --run-dir. Nothing was touched."
+        )
+
+
 def _holds_model(store: Store, origin: Origin) -> bool:
-    """Whether `model.py` has the job's model already. It may be the user's file itself."""
+    """Return whether the folder's `model.py` has the job's model already. It may be the user's own file."""
     if _is_model_key(store, origin.job.model.use):
         return True
     return origin.model_source is not None and read_optional(store, MODEL_KEY) == origin.model_source.encode()
 
 
 def _copied_a_model(store: Store) -> bool:
-    """Whether the job that started here last had its model in a file elsewhere, and so wrote `model.py`."""
+    """Return whether the last job that started here had its model file elsewhere, and so wrote `model.py`."""
     with suppress(yaml.YAMLError, KeyError, TypeError):
         use = yaml.safe_load(read_optional(store, JOB_KEY) or b"")["model"]["use"]
         return ".py:" in use and not _is_model_key(store, use)
@@ -75,6 +81,7 @@ def _copied_a_model(store: Store) -> bool:
 
 
 def _is_model_key(store: Store, use: str) -> bool:
+    """Return whether `use`, the value of `model.use`, names the run folder's own `model.py`."""
     return Path(use.rpartition(":")[0]).resolve() == Path(store.location, MODEL_KEY)
 
 

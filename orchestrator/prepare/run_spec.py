@@ -1,4 +1,8 @@
-"""From a job file to what the workers are told: first all that can be checked at no cost, then the cluster's part."""
+"""Turn a job into the context that the workers are given.
+
+`check` does all that is cheap and changes nothing. `prepare` then does the work that needs the cluster, and
+`train_context` packs up the result.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -33,23 +37,29 @@ _SMALL_BYTES = 2**24
 
 @dataclass(frozen=True)
 class RunSpec:
-    """What is known of a run. Until `prepare`, exact tables may lack their ids, and the workload guess their sizes."""
+    """What is known about a run before its first step.
+
+    Until `prepare` has run, tables with `ids: exact` may lack their vocabularies, and `workload` may hold estimates of
+    their sizes.
+    """
 
     origin: Origin
     workload: Workload
+    #: The training data, and the evaluation data if `data.eval` names any.
     sources: tuple[Sources, Sources | None]
-    #: What the run starts from until it has saved, and the step that this stands for here.
+    #: What a new run loads in place of the initial weights: another run's checkpoint, or the tables' `init`.
     starting_point: StartingPoint | None
     is_new: bool
 
     @property
     def is_small(self) -> bool:
+        """Whether there is so little to prepare that it is quicker in this process than in tasks on the cluster."""
         size_bytes = sum(file.bytes for sources in self.sources if sources for file in sources.files)
         return size_bytes < _SMALL_BYTES and not any(table.init for table in self.origin.job.tables.values())
 
 
 def check(job: Job, history: History) -> RunSpec:
-    """Check all that can be checked without touching anything."""
+    """Check the job against its data, the run folder and the workers' limits. Nothing is written."""
     built_in_size(job)
     source = model_source(job)
     if job.data.train is None or not job.data.label:
@@ -59,31 +69,34 @@ def check(job: Job, history: History) -> RunSpec:
     parent = None if checkpoint else parent_checkpoint(job, history.warn)
     if earlier := checkpoint or (parent and parent.manifest):
         job = job.continuing(earlier.origin.job)
-    sources = open_sources(job, "train"), open_sources(job, "eval") if job.data.eval else None
-    origin, starting_point = origin_of(job, sources[0], source), None
+    train_sources = open_sources(job, "train")
+    eval_sources = open_sources(job, "eval") if job.data.eval else None
+    origin = origin_of(job, train_sources, source)
+    starting_point = None
     if checkpoint:
         origin = resumed(history.store.location, checkpoint.origin, origin)
     elif parent:
         origin, starting_point = start_from(origin, parent)
     refuse_foreign_files(history.store, origin, checkpoint)
-    sized = with_estimated_rows(origin.job, sources[0])
+    sized = with_estimated_rows(origin.job, train_sources)
     if not checkpoint and not starting_point:
         warm_start.check_sources(sized)
-    workload = _workload(sized, replace(sources[0], layout=Layout.of(sized)), must_fit=sized is origin.job)
-    return RunSpec(origin, workload, sources, starting_point, checkpoint is None)
+    sizes_are_known = sized is origin.job  # a job is not refused on the strength of an estimate
+    workload = _workload(sized, replace(train_sources, layout=Layout.of(sized)), must_fit=sizes_are_known)
+    return RunSpec(origin, workload, (train_sources, eval_sources), starting_point, is_new=checkpoint is None)
 
 
 def prepare(spec: RunSpec, runner: TaskRunner) -> tuple[RunSpec, tuple[Split, Split | None]]:
+    """Build the vocabularies, the data cache and the warm start. Returns the completed spec and the data's splits."""
     warm_start.clear(runner)
     if spec.sources[0].layout.exact_tables:
-        spec = _with_ids(spec, runner)
+        spec = _with_vocabularies(spec, runner)
     splits = prepare_data(spec.origin.job.data, spec.sources, spec.origin.statistics, runner)
-    _check_batch(spec.origin.job, len(splits[0].rows))
-    origin, starting_point = (
-        spec.origin.model_copy(update={"statistics": dict(splits[0].statistics), "train_rows": len(splits[0].rows)}),
-        spec.starting_point,
-    )
-    if spec.is_new and not starting_point and (source := warm_start.first_rows(origin, runner)):
+    train = splits[0]
+    _check_batch(spec.origin.job, len(train.rows))
+    origin = spec.origin.model_copy(update={"statistics": dict(train.statistics), "train_rows": len(train.rows)})
+    starting_point = spec.starting_point
+    if spec.is_new and not starting_point and (source := warm_start.write_checkpoint(origin, runner)):
         starting_point = StartingPoint(source, 0)
     return replace(spec, origin=origin, starting_point=starting_point), splits
 
@@ -111,26 +124,36 @@ def _check_batch(job: Job, rows: int) -> None:
         )
 
 
-def _with_ids(spec: RunSpec, runner: TaskRunner) -> RunSpec:
-    origin, (train, held_out), location = spec.origin, spec.sources, runner.store.location
+def _with_vocabularies(spec: RunSpec, runner: TaskRunner) -> RunSpec:
+    """Give the tables with `ids: exact` their vocabularies and true sizes. Only a new run has to count its ids."""
+    origin = spec.origin
+    train, held_out = spec.sources
+    location = runner.store.location
     if spec.is_new:
-        theirs = spec.starting_point.checkpoint if spec.starting_point else None
-        old = vocabularies_of(theirs.location, theirs.manifest.origin) if theirs else {}
+        parent = spec.starting_point.checkpoint if spec.starting_point else None
+        old = vocabularies_of(parent.location, parent.manifest.origin) if parent else {}
         sized = origin.job.with_rows({table.name: table.rows for table in spec.workload.tables})
         ids = assign_rows(origin.job, sized, train, old, runner)
         rows = {name: 1 + len(Vocabulary(location, file.key)) for name, file in ids.items()}
         origin = origin.model_copy(update={"job": origin.job.with_rows(rows), "ids": ids})
     layout = Layout.of(origin.job, vocabularies_of(location, origin))
-    sources = replace(train, layout=layout), held_out and replace(held_out, layout=layout)
-    return replace(spec, origin=origin, workload=_workload(origin.job, sources[0], must_fit=True), sources=sources)
+    train = replace(train, layout=layout)
+    if held_out:
+        held_out = replace(held_out, layout=layout)
+    workload = _workload(origin.job, train, must_fit=True)
+    return replace(spec, origin=origin, workload=workload, sources=(train, held_out))
 
 
 def _workload(job: Job, train: Sources, must_fit: bool) -> Workload:
-    workload, limits = measured(workload_of(job, built_in_size(job) or DenseSpec()), job, train), job.workers
+    """Describe the job to the planner. With `must_fit`, raise if no allowed number of workers can hold the model."""
+    workload = measured(workload_of(job, built_in_size(job) or DenseSpec()), job, train)
+    limits = job.workers
     if must_fit and (limits.memory or limits.disk):
-        counts, hardware = range(limits.max, limits.min - 1, -1), hardware_of(job) or CPU
+        hardware = hardware_of(job) or CPU
+        memory_bytes = limits.memory or 2**60  # without `workers.memory`, only the disk is a limit
         clusters = [
-            replace(Cluster.uniform(hardware, n, limits.memory or 2**60), disk_bytes=limits.disk) for n in counts
+            replace(Cluster.uniform(hardware, workers, memory_bytes), disk_bytes=limits.disk)
+            for workers in range(limits.max, limits.min - 1, -1)
         ]
         if not any(fits(workload, cluster) for cluster in clusters):
             raise UserError(explain_no_fit(workload, clusters[0]))

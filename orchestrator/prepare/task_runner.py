@@ -17,23 +17,29 @@ class TaskRunner:
     """Runs tasks across the cluster before there are workers."""
 
     def __init__(self, backend: ClusterBackend, lease: RunLease, progress: Progress, small: bool) -> None:
-        """`small` work is done in this process, in less time than a task would take to start."""
-        self._share_out, self._lease, self._progress = run_locally if small else backend.map_tasks, lease, progress
-        self.store, self.say = lease.store, progress.say
+        """If the work is `small`, it is done in this process, which takes less time than starting a task."""
+        self.store = lease.store
+        self.say = progress.say
+        self._map_tasks = run_locally if small else backend.map_tasks
+        self._lease = lease
+        self._progress = progress
 
     def run(
-        self, function: Callable[..., Any], tasks: Sequence[tuple[Any, ...]], doing: str | Callable[[], str]
+        self, function: Callable[..., Any], tasks: Sequence[tuple[Any, ...]], progress_line: str | Callable[[], str]
     ) -> Iterator[Any]:
-        """The function gets the run folder before each task's arguments. Results come as they are ready."""
+        """Call `function(store, *task)` for each task, with the run folder as `store`.
+
+        Results come as they are ready. Raises StoppedError if a stop is requested meanwhile.
+        """
 
         def meanwhile() -> None:
-            self._progress.note(doing() if callable(doing) else doing)
+            self._progress.show_activity(progress_line() if callable(progress_line) else progress_line)
             self._lease.check()
             if self._lease.stop_requested:
                 raise StoppedError
 
         shared = self.store.location, self._lease.key, function
-        return self._share_out(_in_run_folder, [(*shared, *task) for task in tasks], meanwhile)
+        return self._map_tasks(_in_run_folder, [(*shared, *task) for task in tasks], meanwhile)
 
     def clear(self, folder: str, pattern: str) -> None:
         """Delete files that tasks have left. After an error they stay until the next run."""

@@ -1,4 +1,8 @@
-"""A table's `init`: its source becomes a layer above the seed, which the workers fill from as from any checkpoint."""
+"""Warm starts: give a table its first weights from the file or the run that its `init` names.
+
+The vectors are written as a temporary checkpoint with one delta over the initial weights. The workers load it like any
+other checkpoint.
+"""
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
@@ -17,27 +21,31 @@ from orchestrator.errors import UserError, warn
 from orchestrator.job.schema import Job
 from orchestrator.job.workload import table_spec
 from orchestrator.prepare.task_runner import TaskRunner
-from orchestrator.rows.stored_table import Addressing, StoredTable
+from orchestrator.rows.stored_table import KeyMapper, StoredTable
 from orchestrator.store import Store, open_store
 
 FOLDER = f"{CACHE_FOLDER}/warm-start"
 
 
 def clear(runner: TaskRunner) -> None:
+    """Delete the temporary checkpoint."""
     runner.clear(FOLDER, rf"{FOLDER}/checkpoints/0+-[0-9a-f]{{8}}/(layer\.json|rows-\d+-\d+\.safetensors)")
 
 
 def check_sources(job: Job) -> None:
-    """Before anything starts. Only the first rows are read."""
-    for name in (name for name, table in job.tables.items() if table.init):
-        with closing(initial_vectors(job, name, warn)) as chunks:
-            next(chunks, None)
+    """Check each table's `init` before anything starts. Only its first rows are read."""
+    for name, table in job.tables.items():
+        if table.init:
+            with closing(initial_vectors(job, name, warn)) as chunks:
+                next(chunks, None)
 
 
 def initial_vectors(
     job: Job, name: str, warn: Callable[[str], None] = lambda _: None
 ) -> Generator[Vectors, None, None]:
-    table, spec = job.tables[name], table_spec(job, name)
+    """Yield the keys and vectors of a table's `init`, in chunks."""
+    table = job.tables[name]
+    spec = table_spec(job, name)
     assert table.init is not None
     rules = key_rules(job, name)
     try:
@@ -46,23 +54,26 @@ def initial_vectors(
                 table.init.file, spec, table.ids, rules, table.init.id_column, table.init.vector_column
             )
             return
-        with StoredTable.opened(str(table.init.run), table.init.table or name, table.init.step) as theirs:
-            if theirs.spec.dim != spec.dim:
-                raise UserError(f"{theirs.spec.name} there has dim {theirs.spec.dim}, and this one {spec.dim}.")
-            if theirs.ids == "hash" and (table.ids, spec.rows) != ("hash", theirs.spec.rows):
+        with StoredTable.opened(str(table.init.run), table.init.table or name, table.init.step) as source:
+            if source.spec.dim != spec.dim:
                 raise UserError(
-                    f"hashed rows do not say their ids. Use ids: hash and rows: {theirs.spec.rows}, as there."
+                    f"{source.spec.name} there has dim {source.spec.dim}, but this table has dim {spec.dim}."
                 )
-            if theirs.behavior_version != job.behavior_version:
+            if source.ids == "hash" and (table.ids, spec.rows) != ("hash", source.spec.rows):
+                raise UserError(
+                    "the source table is hashed, so the ids of its rows are unknown. "
+                    f"Use ids: hash and rows: {source.spec.rows}, as it does."
+                )
+            if source.behavior_version != job.behavior_version:
                 warn(
-                    f"Warning: tables.{name}.init is from behavior version {theirs.behavior_version}. An id that this "
+                    f"Warning: tables.{name}.init is from behavior version {source.behavior_version}. An id that this "
                     "run reads differently, such as True or one with spaces around it, may not get its old vector. "
-                    f"To keep the old rules, set behavior_version: {theirs.behavior_version}."
+                    f"To keep the old rules, set behavior_version: {source.behavior_version}."
                 )
-            if theirs.ids == table.ids == "exact":
-                yield theirs.shared_row()
-            for chunk in theirs.vectors(state=False):
-                yield chunk if theirs.ids == "hash" else vectors.with_rules(chunk, rules)
+            if source.ids == table.ids == "exact":
+                yield source.shared_row()
+            for chunk in source.vectors(state=False):
+                yield chunk if source.ids == "hash" else vectors.with_rules(chunk, rules)
     except UserError as error:
         raise UserError(f"tables.{name}.init: {error}") from None
 
@@ -71,16 +82,23 @@ def initial_ids(job: Job, name: str) -> Iterator[pa.Array]:
     return (chunk.keys for chunk in initial_vectors(job, name) if isinstance(chunk.keys, pa.Array))
 
 
-def first_rows(origin: Origin, runner: TaskRunner) -> CheckpointRef | None:
+def write_checkpoint(origin: Origin, runner: TaskRunner) -> CheckpointRef | None:
+    """Write the temporary checkpoint, with one task for each table. Returns None if no table has an `init`."""
     folder = new_folder(0)
-    tasks = [(origin, name, f"{folder}/rows-{n}") for n, (name, t) in enumerate(origin.job.tables.items()) if t.init]
+    tasks = [
+        (origin, name, f"{folder}/rows-{number}")
+        for number, (name, table) in enumerate(origin.job.tables.items())
+        if table.init
+    ]
     if not tasks:
         return None
     files = []
-    for name, written, given, rows in runner.run(_convert, tasks, "Reading the tables' first weights"):
+    for name, written, given, rows in runner.run(_write_table, tasks, "Reading the tables' initial weights"):
         files += written
-        lost = f" The other {given - rows:,} share a row with a later one, or have none." if given > rows else ""
-        runner.say(f"Table {name} starts with {rows:,} given rows.{lost}")
+        message = f"Table {name} starts with {rows:,} given rows."
+        if given > rows:
+            message += f" The other {given - rows:,} vectors share a row with a later one, or have no row."
+        runner.say(message)
     store = open_store(f"{runner.store.location}/{FOLDER}")
     layer = write_layer(store, folder, files)
     return CheckpointRef(
@@ -88,17 +106,22 @@ def first_rows(origin: Origin, runner: TaskRunner) -> CheckpointRef | None:
     )
 
 
-def _convert(run: Store, origin: Origin, name: str, prefix: str) -> tuple[str, list[File], int, int]:
-    """Returns the files, how many vectors were given, and how many rows they fill."""
-    store, table = open_store(f"{run.location}/{FOLDER}"), Addressing(run.location, origin, name)
-    files, given, filled = list[File](), 0, np.zeros(table.spec.rows, bool)
+def _write_table(run: Store, origin: Origin, name: str, prefix: str) -> tuple[str, list[File], int, int]:
+    """Write one table's vectors. Returns its name, the files, the count of vectors given, and that of rows filled."""
+    store = open_store(f"{run.location}/{FOLDER}")
+    table = KeyMapper(run.location, origin, name)
+    files: list[File] = []
+    given = 0
+    filled = np.zeros(table.spec.rows, bool)
     for chunk in initial_vectors(origin.job, name):
-        rows = vectors.rows_of(chunk.keys, table.way, table.spec)
+        rows = vectors.rows_of(chunk.keys, table.id_mapping, table.spec)
+        # An id that got no row in an exact table must not overwrite the shared row. Keys in NumPy are row numbers.
         kept = (rows != SHARED_ROW) | (table.ids != "exact") | isinstance(chunk.keys, np.ndarray)
         weights = vectors.checked(chunk.parts["weight"], len(rows), table.spec, table.spec.parts[0], lambda _: name)
         index, parts = vectors.last_of_each(rows[kept], {"weight": weights[kept]})
-        if table.ids != "exact" or isinstance(chunk.keys, pa.Array):  # the shared row is nobody's
-            given, filled[index] = given + len(rows), True
+        if table.ids != "exact" or isinstance(chunk.keys, pa.Array):  # the shared row has no id, and is not counted
+            given += len(rows)
+            filled[index] = True
         if len(index):
             files.append(write_rows(store, f"{prefix}-{len(files)}.safetensors", name, index, parts))
     return name, files, given, int(filled.sum())
