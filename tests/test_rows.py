@@ -100,7 +100,7 @@ def test_a_running_job_behaves_as_a_dictionary_and_so_does_its_checkpoint(case, 
     with running(case, 2):
         model = Dictionary(store, "idle", hashed)
         settings(max_examples=4)(given(CALLS)(lambda calls: model.follow(calls)))()
-        with pytest.raises(UserError, match="is running, and takes no new table"):
+        with pytest.raises(UserError, match="is running, so no table can be created in it"):
             store.create("other", 10, 3)
     assert case.events("edited")
     settings(max_examples=10)(given(CALLS)(lambda calls: model.follow(calls)))()
@@ -190,8 +190,8 @@ def test_a_saved_table_loads_back_with_its_optimizer_state(copy, table):
         (lambda s: s.read("user", "u1"), "Keys are a flat list"),
         (lambda s: s.read("user", [0.5]), "Key 1: the value is 0.5: an id is whole, or text"),
         (lambda s: s.apply("flag", [1], np.ones((1, 4))), "is frozen"),
-        (lambda s: s.wait(7), "7 is no handle that this store gave"),
-        (lambda s: s.wait(RowStore(s._run.store.location).apply_async("user", [], [])), "is no handle"),
+        (lambda s: s.wait(7), "7 is not a handle of this store"),
+        (lambda s: s.wait(RowStore(s._run.store.location).apply_async("user", [], [])), "is not a handle"),
         (lambda s: s.create("user", 5, 4), "has a table user already"),
         (lambda s: s.create("new", 5, 0), "tables.new.dim is 0"),
     ],

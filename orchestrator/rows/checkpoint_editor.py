@@ -1,4 +1,4 @@
-"""Change a checkpoint's rows with no workers: the change is one more layer, under a new manifest."""
+"""Change a checkpoint's rows without any workers. The change becomes one more delta, under a new manifest."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -20,15 +20,16 @@ from orchestrator.job.workload import table_specs
 from orchestrator.rows.edits import carry_out
 from orchestrator.store import Store
 
-#: So many small layers at the end of a chain are written anew as one.
-_MERGED_LAYERS, _MERGED_BYTES = 16, 2**26
+#: When a chain ends in this many deltas that together are smaller than this size, they are merged into one.
+_MERGED_LAYERS = 16
+_MERGED_BYTES = 2**26
 
 
 @contextmanager
-def held(history: History) -> Iterator[tuple[Store, Retention]]:
-    """Keep drivers and other editors out of a folder. Raises TakenError if one is in."""
+def editing(history: History) -> Iterator[tuple[Store, Retention]]:
+    """Hold the folder's lease as an editor inside the block. Raises TakenError if another process holds it."""
     lease = RunLease(history.store, Workers(), editor=True)
-    before = lease.before.status["state"] if lease.before else None
+    earlier_state = lease.previous_holder.status["state"] if lease.previous_holder else None
     history.expect(lease.inventory.last_committed)
     failure: Exception | None = None
     with lease.held():
@@ -37,18 +38,20 @@ def held(history: History) -> Iterator[tuple[Store, Retention]]:
         except Exception as error:  # an edit that fails changes nothing, so the run itself has not failed
             failure = error
         step = max(history.points(), default=Point(0)).step
-        lease.publish(before if before in ("finished", "failed") else "stopped", step, [])
+        lease.publish(earlier_state if earlier_state in ("finished", "failed") else "stopped", step, [])
     if failure:
         raise failure
 
 
 class CheckpointDraft:
-    """A checkpoint, and the files that are being written on top of it."""
+    """Reads rows from a checkpoint, and writes rows into a new delta on top of it. Reads do not see those writes."""
 
     def __init__(self, store: Store, manifest: Manifest) -> None:
-        self._store, self._manifest = store, manifest
+        self._store = store
+        self._manifest = manifest
         self._tables = {table.name: table for table in table_specs(manifest.origin.job)}
-        self._folder, self._files = new_folder(manifest.step), list[File]()
+        self._folder = new_folder(manifest.step)
+        self._files: list[File] = []
 
     def read(self, table: str, index: np.ndarray) -> Arrays:
         return read_rows(CheckpointRef(self._store.location, self._manifest), self._tables[table], index)
@@ -57,29 +60,35 @@ class CheckpointDraft:
         key = f"{self._folder}/rows-0-{len(self._files)}.safetensors"
         self._files.append(write_rows(self._store, key, table, index, parts))
 
-    def layer(self) -> Layer:
+    def finish_layer(self) -> Layer:
         return write_layer(self._store, self._folder, self._files)
 
 
 def edit(
     store: Store, retention: Retention, manifest: Manifest, request: Request, chunks: Iterable[Arrays], next_step: bool
 ) -> Manifest:
-    """In a folder that is `held`. With `next_step` it counts as a step, as for a table that no run trains."""
+    """Carry out a request on `manifest`, and commit the result as a new checkpoint. Call this inside `editing`.
+
+    With `next_step`, the change counts as a training step. That is for a created table, which no run trains.
+    """
     try:
         draft = CheckpointDraft(store, manifest)
         carry_out(request, chunks, draft, manifest.origin, manifest.step)
-        deltas = _shortened(store, manifest.model_copy(update={"deltas": (*manifest.deltas, draft.layer())}))
-        step = manifest.step + next_step
-        number = max((point.edit + 1 for point in retention.points() if point.step == step), default=0)
+        deltas = _merge_small_deltas(
+            store, manifest.model_copy(update={"deltas": (*manifest.deltas, draft.finish_layer())})
+        )
+        step = manifest.step + 1 if next_step else manifest.step
+        edit_number = max((point.edit + 1 for point in retention.points() if point.step == step), default=0)
         changed: dict[str, Any] = {
             "step": step,
-            "edit": number,
+            "edit": edit_number,
             "deltas": deltas,
             "requests": remembered(manifest, [request.name]),
         }
-        if manifest.eval_state:  # what was measured no longer holds for this step
+        if manifest.eval_state:  # the metrics were measured on the rows before the edit
             changed["eval_state"] = manifest.eval_state.model_copy(update={"metrics": {}})
-        retention.commit(edited := manifest.model_copy(update=changed))
+        edited = manifest.model_copy(update=changed)
+        retention.commit(edited)
     except BaseException:
         retention.clear_unfinished()
         raise
@@ -87,16 +96,20 @@ def edit(
     return edited
 
 
-def _shortened(store: Store, manifest: Manifest) -> tuple[Layer, ...]:
-    small = int(np.searchsorted(np.cumsum([layer.bytes for layer in manifest.deltas[::-1]]), _MERGED_BYTES))
-    if small < _MERGED_LAYERS:
+def _merge_small_deltas(store: Store, manifest: Manifest) -> tuple[Layer, ...]:
+    """Return the manifest's deltas, with a long run of small ones at the end rewritten as one."""
+    bytes_from_end = np.cumsum([layer.bytes for layer in reversed(manifest.deltas)])
+    small_count = int(np.searchsorted(bytes_from_end, _MERGED_BYTES))
+    if small_count < _MERGED_LAYERS:
         return manifest.deltas
     indexes: dict[str, list[np.ndarray]] = {}
-    for file in (file for layer in manifest.deltas[-small:] for file in files_of(store, layer)):
-        arrays = tensorfile.decode(read_file(store, file))
-        for rows in file.ranges:
-            indexes.setdefault(rows.table, []).append(arrays[f"{rows.table}.rows"])
+    for layer in manifest.deltas[-small_count:]:
+        for file in files_of(store, layer):
+            arrays = tensorfile.decode(read_file(store, file))
+            for rows in file.ranges:
+                indexes.setdefault(rows.table, []).append(arrays[f"{rows.table}.rows"])
     draft = CheckpointDraft(store, manifest)
-    for table, found in indexes.items():
-        draft.write(table, index := np.unique(np.concatenate(found)), draft.read(table, index))
-    return (*manifest.deltas[:-small], draft.layer())
+    for table, table_indexes in indexes.items():
+        index = np.unique(np.concatenate(table_indexes))
+        draft.write(table, index, draft.read(table, index))
+    return (*manifest.deltas[:-small_count], draft.finish_layer())

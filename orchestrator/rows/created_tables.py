@@ -1,4 +1,4 @@
-"""Tables that are made by key. Each has checkpoints of its own beside a run's, and no job trains it."""
+"""Tables that `RowStore.create` makes. Each has its own checkpoints beside the run's, and no job trains it."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -13,7 +13,7 @@ from orchestrator.data.vocabulary import SHARED_ROW, Vocabulary, write_extended
 from orchestrator.errors import UserError
 from orchestrator.job.load import validated
 from orchestrator.job.schema import Job
-from orchestrator.rows.stored_table import Addressing, created_store
+from orchestrator.rows.stored_table import KeyMapper, created_store
 from orchestrator.store import Store
 
 _KEYS = ("rows", "dim", "ids", "optimizer", "precision")
@@ -21,38 +21,47 @@ _LONGEST_NAME = 100
 
 
 def create(run: Store, name: str, settings: dict[str, Any], seed: int) -> None:
+    """Check the settings and commit the table's first checkpoint, in which all rows have their initial values."""
     if unknown := [key for key in settings if key not in _KEYS]:
         raise UserError(f"create takes no {unknown[0]}. Its settings are {', '.join(_KEYS)} and seed.")
     if not isinstance(name, str) or not 0 < len(name.encode()) <= _LONGEST_NAME:
-        raise UserError(f"create: a table's name is text of 1 to {_LONGEST_NAME} bytes, and not {name!r:.60}.")
+        raise UserError(f"create: a table's name must be text of 1 to {_LONGEST_NAME} bytes, not {name!r:.60}.")
     job = validated(Job, {"tables": {name: settings}, "train": {"seed": seed}}, lambda _: "create")
-    least = 1 + (job.tables[name].ids == "exact")  # its first row is the shared one
-    if not least <= (job.tables[name].rows or 0) <= MAX_TABLE_ROWS or job.tables[name].dim is None:
+    table = job.tables[name]
+    least = 2 if table.ids == "exact" else 1  # the first row of an exact table is shared by all unknown ids
+    if not least <= (table.rows or 0) <= MAX_TABLE_ROWS or table.dim is None:
         raise UserError(
             f"create: give a dim, and rows from {least} to {MAX_TABLE_ROWS:,}. Unwritten rows take no room."
         )
     store = created_store(run, name)
-    ids = {name: _written(store, None, pa.array([], pa.large_binary()))} if job.tables[name].ids == "exact" else {}
+    ids = {}
+    if table.ids == "exact":
+        ids[name] = _write_vocabulary(store, None, pa.array([], pa.large_binary()))
     origin = Origin(job=job, data=(), model_source=None, ids=ids)
     commit(store, Manifest(step=0, samples=0, origin=origin, dense=None, base=None, deltas=()))
 
 
 def with_ids(store: Store, origin: Origin, name: str, keys: Iterable[pa.Array | np.ndarray]) -> Origin:
-    """An exact table gives a row to each id that is new to it. The folder must be held."""
-    table = Addressing(store.location, origin, name)
-    if (old := table.vocabulary) is None:
+    """Give a row to each new id of a table with `ids: exact`, and return the origin with the extended vocabulary.
+
+    The caller must hold the folder's lease.
+    """
+    table = KeyMapper(store.location, origin, name)
+    old = table.vocabulary
+    if old is None:
         return origin
     unknown = [text.filter(old(text) == SHARED_ROW) for text in keys if isinstance(text, pa.Array)]
-    if not len(new := pa.chunked_array(unknown, pa.large_binary()).unique()):
+    new = pa.chunked_array(unknown, pa.large_binary()).unique()
+    if not len(new):
         return origin
     if len(old) + len(new) >= table.spec.rows:
         raise UserError(
             f"Table {name} is full: it has room for {table.spec.rows - 1:,} ids, has {len(old):,}, and {len(new):,} "
             "are new. Save it, and load it into a larger one."
         )
-    return origin.model_copy(update={"ids": {name: _written(store, old, new)}})
+    return origin.model_copy(update={"ids": {name: _write_vocabulary(store, old, new)}})
 
 
-def _written(store: Store, old: Vocabulary | None, new: pa.Array) -> File:
+def _write_vocabulary(store: Store, old: Vocabulary | None, new: pa.Array) -> File:
     key, size_bytes, checksum = write_extended(store, old, new)
     return File(key=key, bytes=size_bytes, checksum=checksum)

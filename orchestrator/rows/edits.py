@@ -1,4 +1,4 @@
-"""What a request for rows does, to a running model or to a checkpoint alike."""
+"""Carry out a request to read or change rows. The same code serves a running model and a checkpoint."""
 
 from collections.abc import Iterable, Mapping
 from typing import Protocol
@@ -12,7 +12,7 @@ from orchestrator.job.workload import table_spec
 
 
 class RowAccess(Protocol):
-    """Indexes list rows that ascend, each once."""
+    """Reads and writes a model's rows. An `index` lists distinct row numbers in ascending order."""
 
     def read(self, table: str, index: np.ndarray) -> Arrays: ...
 
@@ -20,24 +20,30 @@ class RowAccess(Protocol):
 
 
 def carry_out(request: Request, chunks: Iterable[Arrays], model: RowAccess, origin: Origin, step: int) -> Arrays:
-    """Only a write has several chunks, and it was checked before it was sent. So an error changes nothing."""
+    """Carry out a request, and return the weights if it is a read.
+
+    A refused request changes nothing: only a write has several chunks, and its sender has checked them all.
+    """
     for chunk in chunks:
-        index, parts = chunk["rows"], {name: values for name, values in chunk.items() if name != "rows"}
+        index = chunk["rows"]
+        parts = {name: values for name, values in chunk.items() if name != "rows"}
         if request.action == "read":
             return {"weight": model.read(request.table, index)["weight"]}
         if request.action == "apply":
-            parts = _applied(origin, request.table, index, model.read(request.table, index), parts["gradient"], step)
+            current = model.read(request.table, index)
+            parts = _applied(origin, request.table, index, current, parts["gradient"], step)
         model.write(request.table, index, parts)
     return {}
 
 
 def _applied(origin: Origin, name: str, index: np.ndarray, parts: Arrays, gradient: np.ndarray, step: int) -> Arrays:
+    """Return the rows' weights and optimizer state after one optimizer step with `gradient`."""
     from orchestrator.embeddings.backends.cpu_kernel_calls import stepped
 
     table = table_spec(origin.job, name)
-    found = stepped(origin.job, table, index, parts, gradient, step, origin.earlier_steps)
-    if not all(np.isfinite(values).all() for values in found.values()):
+    updated = stepped(origin.job, table, index, parts, gradient, step, origin.earlier_steps)
+    if not all(np.isfinite(values).all() for values in updated.values()):
         raise UserError(
             f"Table {name}: these gradients would make a row infinite, so none was applied. Scale them down."
         )
-    return found
+    return updated

@@ -1,4 +1,4 @@
-"""The driver serves requests for rows between two steps. It acknowledges a change only once a checkpoint holds it."""
+"""The driver serves requests for rows between two steps. It acknowledges a change only once that is checkpointed."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,7 +12,7 @@ from orchestrator.rows.edits import RowAccess, carry_out
 class RowRequestHandler:
     def __init__(self, queue: RequestQueue, origin: Origin, on_edit: Callable[[int, str, str], None]) -> None:
         """`on_edit` gets the step, the table and the action of each change, once that is saved."""
-        #: The latest step at which rows were changed. What workers remember of it, or of before, lacks the change.
+        #: The latest step at which rows were changed. The workers' recovery state up to that step lacks the change.
         self.edited_step = -1
         self._queue = queue
         self._origin = origin
@@ -48,7 +48,7 @@ class RowRequestHandler:
                 self._answer(name, refusal)
 
     def acknowledge(self, checkpoint: Manifest | None) -> None:
-        """Answer the requests that this checkpoint holds, and send the answers that failing storage has held up."""
+        """Answer the requests that this checkpoint includes, and send all answers that have not been sent yet."""
         for name, request in list(self._unsaved.items()):
             if checkpoint and name in checkpoint.requests:
                 if request.action != "save":

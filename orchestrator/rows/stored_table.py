@@ -1,4 +1,4 @@
-"""One table of a checkpoint, read by raw id. It needs neither torch nor Ray."""
+"""Map a table's raw ids to its rows, and read one table of a checkpoint. This needs neither torch nor Ray."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -26,11 +26,11 @@ _CHUNK_BYTES = 2**26
 
 
 def vocabularies_of(location: str, origin: Origin) -> dict[str, Vocabulary]:
-    return {name: _verified(location, file) for name, file in origin.ids.items()}
+    return {name: _verified_vocabulary(location, file) for name, file in origin.ids.items()}
 
 
 def created_store(store: Store, table: str) -> Store:
-    """A table that was created by key has checkpoints of its own, beside the run's."""
+    """Return the folder of a table that `RowStore.create` made. It has its own checkpoints, beside the run's."""
     return open_store(f"{store.location}/{CREATED_FOLDER}/{table.encode().hex()}")
 
 
@@ -41,8 +41,8 @@ def created_table_names(store: Store) -> list[str]:
     return sorted({bytes.fromhex(match[1]).decode(errors="replace") for match in matches if match})
 
 
-class Addressing:
-    """How a table's raw ids become rows."""
+class KeyMapper:
+    """Holds one table's settings, and maps its keys (raw ids) to row numbers."""
 
     def __init__(self, location: str, origin: Origin, name: str) -> None:
         if name not in origin.job.tables:
@@ -51,34 +51,42 @@ class Addressing:
         self.optimizer = origin.job.sparse_of(name)
         self.behavior_version = origin.job.behavior_version
         self.rules = key_rules(origin.job, name)
-        self.ids, self._location, self._file = origin.job.tables[name].ids, location, origin.ids.get(name)
+        self.ids = origin.job.tables[name].ids
+        self._location = location
+        self._vocabulary_file = origin.ids.get(name)
 
     @cached_property
     def vocabulary(self) -> Vocabulary | None:
-        return _verified(self._location, self._file) if self._file else None
+        return _verified_vocabulary(self._location, self._vocabulary_file) if self._vocabulary_file else None
 
     @property
-    def way(self) -> str | Callable[[pa.Array], np.ndarray]:
+    def id_mapping(self) -> str | Callable[[pa.Array], np.ndarray]:
+        """What `rows_of` needs to map an id: the table's vocabulary if it has one, and else its `ids` setting."""
         return self.ids if self.vocabulary is None else self.vocabulary
 
     def own_rows(self, keys: pa.Array | np.ndarray) -> np.ndarray:
-        """For a change, which must not fall on the row that all unknown ids share."""
-        rows = rows_of(keys, self.way, self.spec)
-        if self.ids == "exact" and isinstance(keys, pa.Array) and (unknown := np.flatnonzero(rows == SHARED_ROW)).size:
-            raise UserError(
-                f"Table {self.spec.name} has no row for the id {keys[int(unknown[0])].as_py().decode(errors='replace')}"
-                f" ({len(unknown):,} unknown in all). It takes in new ids from its data, through train.start_from."
-            )
+        """Return the rows of keys that are to be changed. Raises for an unknown id, since all of those share a row."""
+        rows = rows_of(keys, self.id_mapping, self.spec)
+        if self.ids == "exact" and isinstance(keys, pa.Array):
+            unknown = np.flatnonzero(rows == SHARED_ROW)
+            if unknown.size:
+                first = keys[int(unknown[0])].as_py().decode(errors="replace")
+                raise UserError(
+                    f"Table {self.spec.name} has no row for the id {first} ({len(unknown):,} unknown in all). "
+                    "To add ids, train a new run with train.start_from on data that has them."
+                )
         return rows
 
 
 @lru_cache(64)
-def _verified(location: str, file: File) -> Vocabulary:
-    read_file(open_store(location), file)
+def _verified_vocabulary(location: str, file: File) -> Vocabulary:
+    read_file(open_store(location), file)  # this verifies the checksum
     return Vocabulary(location, file.key)
 
 
-class StoredTable(Addressing):
+class StoredTable(KeyMapper):
+    """One table of a checkpoint."""
+
     def __init__(self, source: CheckpointRef, name: str) -> None:
         super().__init__(source.location, source.manifest.origin, name)
         self._source = source
@@ -86,25 +94,35 @@ class StoredTable(Addressing):
     @staticmethod
     @contextmanager
     def opened(location: str, name: str, step: int | None) -> Iterator["StoredTable"]:
-        """A table of a run or a created one. A running job keeps the checkpoint meanwhile."""
+        """Open a run's table or a created one, under a hold that stops a running job from deleting the checkpoint."""
         store = open_store(location)
-        store = created_store(store, name) if name in created_table_names(store) else store
+        if name in created_table_names(store):
+            store = created_store(store, name)
         manifest = History(store, warn).at(step)
         with held(store, manifest):
             yield StoredTable(CheckpointRef(store.location, manifest), name)
 
     def vectors(self, state: bool) -> Iterator[Vectors]:
-        """Every row in use, by its id where that is known. That leaves out the shared row of exact ids."""
-        table, vocabulary = self.spec, self.vocabulary
-        names = [part.name for part in table.parts[: None if state else 1]]
-        order = None if vocabulary is None else np.argsort(vocabulary.entries["row"].to_numpy())
-        used = Rows(table.name, 0, table.rows) if order is None else Rows(table.name, 1, len(order) + 1)
-        for rows in used.chunks(max(_CHUNK_BYTES // table.row_bytes, 1)):
-            keys = rows.numbers
-            if vocabulary is not None and order is not None:
-                keys = vocabulary.entries["id"].take(order[keys - 1])
-            yield Vectors(keys, read_range(self._source, table, rows, names))
+        """Yield every row in use, in chunks, and with its optimizer state if `state` is set.
+
+        The keys are ids if the table has a vocabulary, and then its shared row is left out. Otherwise they are row
+        numbers.
+        """
+        table = self.spec
+        vocabulary = self.vocabulary
+        parts = table.parts if state else table.parts[:1]
+        names = [part.name for part in parts]
+        chunk_rows = max(_CHUNK_BYTES // table.row_bytes, 1)
+        if vocabulary is None:
+            for rows in Rows(table.name, 0, table.rows).chunks(chunk_rows):
+                yield Vectors(rows.numbers, read_range(self._source, table, rows, names))
+            return
+        entry_of_row = np.argsort(vocabulary.entries["row"].to_numpy())  # this starts at row 1, after the shared row
+        for rows in Rows(table.name, 1, len(entry_of_row) + 1).chunks(chunk_rows):
+            ids = vocabulary.entries["id"].take(entry_of_row[rows.numbers - 1])
+            yield Vectors(ids, read_range(self._source, table, rows, names))
 
     def shared_row(self) -> Vectors:
+        """Return the weights of the row that all unknown ids share in a table with `ids: exact`."""
         rows = Rows(self.spec.name, SHARED_ROW, SHARED_ROW + 1)
         return Vectors(rows.numbers, read_range(self._source, self.spec, rows, ["weight"]))
