@@ -1,4 +1,4 @@
-"""What the run tells the world: events and the result in the run folder, progress on standard error."""
+"""Report what happens in a run: as events and a result in the run folder, and as messages on standard error."""
 
 import json
 import time
@@ -33,8 +33,13 @@ def _rounded(parts_s: Mapping[str, float]) -> dict[str, float]:
 
 
 class EventLogger:
+    """Has a method for each thing that the driver reports, which logs the event and tells the user if need be."""
+
     def __init__(self, store: Store, context: TrainContext, progress: Progress, backend: ClusterBackend) -> None:
-        self._store, self._context, self._progress, self._worker_needs = store, context, progress, backend.worker_needs
+        self._store = store
+        self._context = context
+        self._progress = progress
+        self._worker_needs = backend.worker_needs
         self._monitors = Monitors(store, partial(backend.set_gauges, store.location))
         self._said_at: dict[str, float] = {}
         self._unwritten = b""
@@ -44,7 +49,7 @@ class EventLogger:
 
     def waiting(self, present: int, waited_s: float) -> None:
         limits = self._context.job.workers
-        if not self._is_news(f"waiting {present}"):
+        if not self._may_say(f"waiting {present}"):
             return
         need = f"workers.min is {limits.min}" if present < limits.min else "the model does not fit on so few"
         self.say(
@@ -57,11 +62,13 @@ class EventLogger:
         plan = estimate.plan
         self.wait_out_storage(lambda: self._store.delete(RESULT_KEY))
         self._event("started", step=step, workers=plan.workers)
-        self._adopt(estimate)
-        split = sum(at.owner is None for at in plan.tables.values())
+        self._log_new_plan(estimate)
+        row_wise = sum(placement.owner is None for placement in plan.tables.values())
+        table_wise = len(plan.tables) - row_wise
+        opening = f"Resuming at step {step:,}" if step else "Starting"
         self.say(
-            f"{f'Resuming at step {step:,}' if step else 'Starting'} on {counted(plan.workers, 'worker')}: "
-            f"{len(plan.tables) - split} table-wise, {split} row-wise, {show_bytes(workload.table_bytes)} of tables."
+            f"{opening} on {counted(plan.workers, 'worker')}: "
+            f"{table_wise} table-wise, {row_wise} row-wise, {show_bytes(workload.table_bytes)} of tables."
         )
         for table in workload.tables:
             if table.pin == "row_wise" and (note := kept_whole(table, plan.workers)):
@@ -69,20 +76,21 @@ class EventLogger:
         for warning in info.warnings:
             self.say(f"Warning: {warning}")
         if traced := self._context.job.train.trace_steps:
-            to_come = step < min(traced[1], self._context.last_step) and traced[0] <= self._context.last_step
-            self.say(
-                f"Steps {traced[0]} to {traced[1]} will be traced, into {self._store.location}/{TRACE_FOLDER}."
-                if to_come
-                else f"Warning: nothing will be traced: the run is at step {step:,} of {self._context.last_step:,}."
-            )
+            first, last = traced
+            last_step = self._context.last_step
+            if step < min(last, last_step) and first <= last_step:
+                self.say(f"Steps {first} to {last} will be traced, into {self._store.location}/{TRACE_FOLDER}.")
+            else:
+                self.say(f"Warning: nothing will be traced: the run is at step {step:,} of {last_step:,}.")
         self._progress.restart(step, self._context.order.samples_before(step), self._context.last_step)
 
     def heartbeat(self, heartbeat: Heartbeat) -> None:
+        """Pass on what a worker has printed, and log the steps that it has recorded."""
         for line in heartbeat.printed.splitlines():
             self.say(f"(pid {heartbeat.pid}) {line}")
         for record in heartbeat.records:
             samples = self._context.order.samples_before(record.step)
-            self._note(
+            self._buffer_event(
                 "step",
                 time=record.time,
                 step=record.step,
@@ -93,9 +101,10 @@ class EventLogger:
             )
             self._progress.step(record.step, samples, record.loss, record.workers)
         if heartbeat.records:
-            self._write()
+            self._flush()
 
     def trained(self, stats: Sequence[TrainStats]) -> None:
+        """Keep the workers' latest measurements, which are logged when the present plan ends."""
         self._stats = stats
 
     def checkpoint(self, step: int, size_bytes: int, stall_s: float) -> None:
@@ -107,7 +116,7 @@ class EventLogger:
             shown = (f"{name} {value:.4f}" for name, value in metrics.items() if isinstance(value, float))
             self.say(f"Evaluated at step {step:,}: {', '.join(shown)}.")
         for name, reason in _WHY_UNDEFINED.items():
-            if metrics.get(name, 0) is None and self._is_news(f"undefined {name}"):
+            if metrics.get(name, 0) is None and self._may_say(f"undefined {name}"):
                 self.say(f"Warning: {reason}. Such an evaluation never counts towards evaluation.patience.")
 
     def edited(self, step: int, table: str, action: str) -> None:
@@ -117,19 +126,19 @@ class EventLogger:
         self._event("compacted", step=step, bytes=size_bytes)
 
     def slow_storage(self, in_flight_s: float) -> None:
-        if self._is_news("slow"):
+        if self._may_say("slow storage"):
             self.say(
                 f"Warning: storage is slow. The last checkpoint has been under way for {show_seconds(in_flight_s)}, "
                 "so the next comes later than asked."
             )
 
     def storage_failure(self, text: str) -> None:
-        if self._is_news("trouble"):
+        if self._may_say("storage failure"):
             self.say(f"Warning: storage failed, and will be tried again: {text}.")
             self._event("storage_error", cause=text)
 
     def wait_out_storage(self, action: Callable[[], Result]) -> Result:
-        """Do something that the run cannot go on without, waiting out failing storage for `checkpoint.retry_s`."""
+        """Do something that the run cannot go on without. Storage errors are retried for `checkpoint.retry_s`."""
 
         def report(error: OSError) -> bool:
             self.storage_failure(f"{error.filename or self._store.location}: {error.strerror or error}")
@@ -139,7 +148,7 @@ class EventLogger:
 
     def resized(self, step: int, estimate: Estimate, pause_s: float, moved_bytes: int) -> None:
         workers = estimate.plan.workers
-        self._adopt(estimate)
+        self._log_new_plan(estimate)
         self._event("resized", step=step, workers=workers, pause_s=pause_s, bytes_moved=moved_bytes)
         self.say(
             f"Resized to {counted(workers, 'worker')} at step {step:,}: "
@@ -152,7 +161,7 @@ class EventLogger:
 
     def recovered(self, step: int, estimate: Estimate, pause_s: float, steps_redone: int, from_peers: bool) -> None:
         workers = estimate.plan.workers
-        self._adopt(estimate)
+        self._log_new_plan(estimate)
         self._event(
             "recovered",
             step=step,
@@ -168,27 +177,30 @@ class EventLogger:
         self._progress.restart(step, self._context.order.samples_before(step), self._context.last_step)
 
     def finished(self, result: dict[str, Any]) -> None:
-        self._compare()
+        self._log_measurements()
         self.wait_out_storage(lambda: self._store.put(RESULT_KEY, [json.dumps(result, indent=2).encode(), b"\n"]))
         self._event("finished", step=result["steps"], samples=result["samples"])
         if result.get("stopped_early"):
             self.say(f"Stopped early (evaluation.patience). Step {result['best']['step']:,} was the best: use --best.")
 
     def stopped(self, step: int | None) -> None:
-        self._compare()
+        self._log_measurements()
         self._event("stopped", step=step or 0)
         saved = "before the first checkpoint" if step is None else f"with a checkpoint of step {step:,}"
         self.say(f"Stopped {saved}. The same command carries on.")
 
-    def _adopt(self, estimate: Estimate) -> None:
-        self._compare()
-        old, self._estimate = self._estimate, estimate
+    def _log_new_plan(self, estimate: Estimate) -> None:
+        self._log_measurements()
+        old = self._estimate
+        self._estimate = estimate
         tables = {
-            table.name: {"bytes": table.total_bytes, "owner": at.owner, "cached": at.cached}
-            for table, at in zip(estimate.workload.tables, estimate.plan.tables.values(), strict=True)
+            table.name: {"bytes": table.total_bytes, "owner": placement.owner, "cached": placement.cached}
+            for table, placement in zip(estimate.workload.tables, estimate.plan.tables.values(), strict=True)
         }
         self._event("planned", workers=estimate.plan.workers, predicted_step_s=estimate.step_s, tables=tables)
-        if (spilled := estimate.plan.spilled) != (old.plan.spilled if old else frozenset()):
+        spilled = estimate.plan.spilled
+        spilled_before = old.plan.spilled if old else frozenset()
+        if spilled != spilled_before:
             self.say(f"Tables outside memory: {', '.join(sorted(spilled)) or 'none'}.")
         if old and estimate.plan.workers > old.plan.workers and estimate.step_s > old.step_s:
             self.say(
@@ -197,42 +209,51 @@ class EventLogger:
                 "Use `shardwise resize`, a lower workers.max, or a larger batch."
             )
 
-    def _compare(self) -> None:
-        """Close the record of a plan: what was predicted, beside what the workers measured."""
-        stats, self._stats = self._stats, ()
-        if stats and self._estimate:
-            seen = sum(one.ids_seen for one in stats)
-            self._event(
-                "measured",
-                step=stats[0].step,
-                workers=len(stats),
-                predicted_step_s=self._estimate.step_s,
-                measured_step_s=max(one.median_step_s for one in stats),
-                predicted_time_parts_s=[
-                    _rounded({name: seconds[rank] for name, seconds in self._estimate.time_parts_s.items()})
-                    for rank in range(len(stats))
-                ],
-                measured_time_parts_s=[_rounded(one.parts_s) for one in stats],
-                predicted_memory_bytes=self._estimate.memory_bytes.tolist(),
-                measured_memory_bytes=[one.peak_memory_bytes for one in stats],
-                **({"cache_hit_rate": max(1 - sum(one.rows_read for one in stats) / seen, 0)} if seen else {}),
-            )
+    def _log_measurements(self) -> None:
+        """When a plan ends, log what the planner predicted for it beside what the workers measured."""
+        stats = self._stats
+        self._stats = ()
+        estimate = self._estimate
+        if not stats or not estimate:
+            return
+        predicted_parts_s = [
+            _rounded({name: seconds[rank] for name, seconds in estimate.time_parts_s.items()})
+            for rank in range(len(stats))
+        ]
+        cache_fields = {}
+        if ids_seen := sum(one.ids_seen for one in stats):
+            rows_read = sum(one.rows_read for one in stats)
+            cache_fields["cache_hit_rate"] = max(1 - rows_read / ids_seen, 0)
+        self._event(
+            "measured",
+            step=stats[0].step,
+            workers=len(stats),
+            predicted_step_s=estimate.step_s,
+            measured_step_s=max(one.median_step_s for one in stats),
+            predicted_time_parts_s=predicted_parts_s,
+            measured_time_parts_s=[_rounded(one.parts_s) for one in stats],
+            predicted_memory_bytes=estimate.memory_bytes.tolist(),
+            measured_memory_bytes=[one.peak_memory_bytes for one in stats],
+            **cache_fields,
+        )
 
     def _event(self, name: str, **fields: Any) -> None:
-        self._note(name, **fields)
-        self._write()
+        self._buffer_event(name, **fields)
+        self._flush()
 
-    def _note(self, name: str, **fields: Any) -> None:
-        self._unwritten += (line := event_line(name, **fields))
+    def _buffer_event(self, name: str, **fields: Any) -> None:
+        line = event_line(name, **fields)
+        self._unwritten += line
         self._monitors.add(json.loads(line))
 
-    def _write(self) -> None:
-        """Events wait out a failing store, and go with the next ones."""
+    def _flush(self) -> None:
+        """Append the buffered events to the log. If storage fails, they stay buffered for the next flush."""
         with suppress(OSError):
             self._store.append(EVENTS_KEY, self._unwritten)
             self._unwritten = b""
 
-    def _is_news(self, topic: str) -> bool:
+    def _may_say(self, topic: str) -> bool:
+        """Limit the messages about one topic to one every `_REMIND_EVERY_S`. True counts as having said it."""
         if time.monotonic() - self._said_at.get(topic, -_REMIND_EVERY_S) < _REMIND_EVERY_S:
             return False
         self._said_at[topic] = time.monotonic()

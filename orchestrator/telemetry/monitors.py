@@ -1,4 +1,4 @@
-"""A run's events as numbers, for TensorBoard and for Prometheus."""
+"""Turn a run's events into scalars for TensorBoard and gauges for Prometheus."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -36,7 +36,7 @@ class Monitors:
             self._tensorboard.flush(at_once=kind in ("finished", "stopped"))
 
     def _numbers_of(self, event: Mapping[str, Any]) -> dict[str, float]:
-        """An event's numbers, by their tags in TensorBoard."""
+        """Return an event's numbers, by their tags in TensorBoard."""
         match event["event"]:
             case "step":
                 numbers = {"train/loss": event["loss"], "train/workers": event["workers"]}

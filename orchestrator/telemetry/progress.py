@@ -15,8 +15,8 @@ _LINE_EVERY_S = 5.0
 _SPEED_WINDOW_S = 20.0
 
 
-class _ForgivingStream:
-    """Standard error, but what cannot be written is dropped. A closed pipe or a full disk must not end a run."""
+class _BestEffortStderr:
+    """Wraps standard error and drops what cannot be written. A closed pipe or a full disk must not end a run."""
 
     def write(self, text: str) -> int:
         with suppress(OSError):
@@ -32,13 +32,15 @@ class _ForgivingStream:
 
 
 def stderr_console() -> Console:
-    return Console(file=cast(IO[str], _ForgivingStream()), force_jupyter=False)
+    return Console(file=cast(IO[str], _BestEffortStderr()), force_jupyter=False)
 
 
 class Progress:
     def __init__(self, console: Console) -> None:
-        self._console, self._last_step = console, 0
-        self._marks: deque[tuple[float, int, int]] = deque()
+        self._console = console
+        self._last_step = 0
+        #: The time, step and sample count of the latest reports. The speed is measured from the oldest of them.
+        self._recent_steps: deque[tuple[float, int, int]] = deque()
         self._printed_at = -_LINE_EVERY_S
         columns = progress.BarColumn(20), progress.TextColumn("{task.description}", markup=False)
         self._bar = progress.Progress(
@@ -63,30 +65,33 @@ class Progress:
     def say(self, line: str) -> None:
         self._console.print(line, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
-    def note(self, line: str) -> None:
-        """What is going on now. A log gets it only now and then."""
+    def show_activity(self, line: str) -> None:
+        """Show what is going on now, beside the bar. Without a terminal, a line is printed only every few seconds."""
         self._bar.update(self._task, description=line)
         if not self._console.is_terminal and time.monotonic() - self._printed_at >= _LINE_EVERY_S:
             self._printed_at = time.monotonic()
             self.say(line)
 
     def restart(self, step: int, samples: int, last_step: int) -> None:
+        """Set the bar to `step` and measure the speed anew, at the start and after a recovery."""
         self._last_step = last_step
-        self._marks = deque([(time.monotonic(), step, samples)])
+        self._recent_steps = deque([(time.monotonic(), step, samples)])
         self._printed_at = -_LINE_EVERY_S
         self._bar.update(self._task, total=self._last_step, completed=step, description="Training")
 
     def step(self, step: int, samples: int, loss: float, workers: int) -> None:
         now = time.monotonic()
-        self._marks.append((now, step, samples))
-        while len(self._marks) > 2 and now - self._marks[1][0] > _SPEED_WINDOW_S:
-            self._marks.popleft()
-        then, old_step, old_samples = self._marks[0]
+        self._recent_steps.append((now, step, samples))
+        while len(self._recent_steps) > 2 and now - self._recent_steps[1][0] > _SPEED_WINDOW_S:
+            self._recent_steps.popleft()
+        then, old_step, old_samples = self._recent_steps[0]
         if step <= old_step or now <= then:
             return
+        samples_per_s = (samples - old_samples) / (now - then)
         left_s = (self._last_step - step) * (now - then) / (step - old_step)
+        time_left = show_seconds(round(left_s)) if left_s >= 1 else "<1 s"
         self._bar.update(self._task, completed=step)
-        self.note(
-            f"step {step:,}/{self._last_step:,}  loss {loss:.4f}  {(samples - old_samples) / (now - then):,.0f} "
-            f"samples/s  {counted(workers, 'worker')}  {show_seconds(round(left_s)) if left_s >= 1 else '<1 s'} left"
+        self.show_activity(
+            f"step {step:,}/{self._last_step:,}  loss {loss:.4f}  {samples_per_s:,.0f} samples/s  "
+            f"{counted(workers, 'worker')}  {time_left} left"
         )

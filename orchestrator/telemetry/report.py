@@ -1,4 +1,4 @@
-"""One page about a run, from its events. It opens offline."""
+"""Render the report of a run from its events, as one HTML page that needs no network."""
 
 import itertools
 import statistics
@@ -14,29 +14,42 @@ from orchestrator.store import Store
 from orchestrator.telemetry import charts
 from planner.units import counted, show_bytes, show_seconds
 
-_WIDE = 1060
-_METRICS = {"auc": "AUC", "user_auc": "AUC by user", "logloss": "Log loss", "calibration": "Calibration"}
-_METRICS |= {"rmse": "RMSE", "mae": "Mean absolute error"}
-_MOST_MARKS, _MOST_LINES = 600, 200
+_TIMELINE_RIGHT = 1060
+_METRICS = {
+    "auc": "AUC",
+    "user_auc": "AUC by user",
+    "logloss": "Log loss",
+    "calibration": "Calibration",
+    "rmse": "RMSE",
+    "mae": "Mean absolute error",
+}
+_MOST_MARKERS = 600
+_MOST_LINES = 200
 
 
 def report(store: Store) -> str:
-    status, events = read_status(store), on_one_clock(read_events(store))
+    status = read_status(store)
+    events = on_one_clock(read_events(store))
     page = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     page.filters.update(bytes=show_bytes, seconds=show_seconds, count="{:,.0f}".format, share="{:.0%}".format)
-    span_s, evaluations = events[-1]["at_s"] if events else 0, _named(events, "evaluated")
+    span_s = events[-1]["at_s"] if events else 0
+    steps = _named(events, "step")
+    evaluations = _named(events, "evaluated")
+    last_evaluation = evaluations[-1] if evaluations else {}
     changes = _named(events, "started", "resized", "failure", "recovered", "edited", "changed", "stopped", "finished")
     return page.from_string(Path(__file__).with_name("report.html").read_text("utf-8")).render(
         name=store.location.rpartition("/")[2],
         status=status,
-        steps=(steps := _named(events, "step")),
+        steps=steps,
         samples=next((event["samples"] for event in reversed(events) if "samples" in event), 0),
         span_s=span_s,
-        metrics={label: e[key] for e in evaluations[-1:] for key, label in _METRICS.items() if e.get(key) is not None},
+        metrics={
+            label: last_evaluation[key] for key, label in _METRICS.items() if last_evaluation.get(key) is not None
+        },
         charts=_charts(steps, evaluations, span_s),
         timeline=_timeline(events, span_s),
         spent_s=time_spent_s(events),
-        changes=[(event["at_s"], _story(event)) for event in changes[-_MOST_LINES:]],
+        changes=[(event["at_s"], _describe(event)) for event in changes[-_MOST_LINES:]],
         plan=next(reversed(_named(events, "planned")), None),
         measured=_named(events, "measured")[-_MOST_LINES:],
         parts_s=_recent_parts_s(steps),
@@ -45,23 +58,41 @@ def report(store: Store) -> str:
 
 
 def on_one_clock(events: list[Event]) -> list[Event]:
-    """Adds `at_s`: the time since training began, without the time between one driver's end and the next start."""
-    found, at_s, latest, running = [], 0.0, 0.0, False
+    """Return the events from the first start on, each with `at_s`: the time for which the run had been running.
+
+    The time between one driver's last event and the next driver's start does not count.
+    """
+    timed = []
+    at_s = 0.0
+    latest_time = 0.0
+    running = False
     for event in itertools.dropwhile(lambda event: event["event"] != "started", events):
-        running = running and event["event"] not in ("started", "changed", "skipped")
-        at_s += max(event["time"] - latest, 0) if running else 0
-        latest = max(latest, event["time"]) if running else event["time"]
-        running = (running or event["event"] == "started") and event["event"] not in ("stopped", "finished")
-        found.append(event | {"at_s": at_s})
-    return found
+        kind = event["event"]
+        if kind in ("started", "changed", "skipped"):  # a new driver writes these first, so the one before has ended
+            running = False
+        if running:
+            at_s += max(event["time"] - latest_time, 0)
+            latest_time = max(latest_time, event["time"])
+        else:
+            latest_time = event["time"]
+        if kind == "started":
+            running = True
+        elif kind in ("stopped", "finished"):
+            running = False
+        timed.append(event | {"at_s": at_s})
+    return timed
 
 
 def time_spent_s(events: list[Event]) -> dict[str, float]:
-    spent_s, step, step_s = defaultdict[str, float](float), 0, 0.0
+    """Divide the run's time into useful steps and each kind of overhead. The events come from `on_one_clock`."""
+    spent_s = defaultdict[str, float](float)
+    step = 0
+    step_s = 0.0
     for event in events:
         match event["event"]:
             case "step":
-                step, step_s = event["step"], sum(_recent_parts_s([event]).values())
+                step = event["step"]
+                step_s = sum(_recent_parts_s([event]).values())
             case "started":  # a driver that died lost what it had not saved
                 spent_s["steps done twice"] += max(step - event["step"], 0) * step_s
                 step = event["step"]
@@ -75,7 +106,8 @@ def time_spent_s(events: list[Event]) -> dict[str, float]:
                 spent_s["checkpoints"] += event["stall_s"]
             case "evaluated":
                 spent_s["evaluation"] += event["took_s"]
-    useful_s = max((events[-1]["at_s"] if events else 0) - sum(spent_s.values()), 0)
+    span_s = events[-1]["at_s"] if events else 0
+    useful_s = max(span_s - sum(spent_s.values()), 0)
     return {"useful steps": useful_s, **{name: seconds for name, seconds in spent_s.items() if seconds}}
 
 
@@ -84,6 +116,7 @@ def _named(events: list[Event], *names: str) -> list[Event]:
 
 
 def _recent_parts_s(steps: list[Event]) -> dict[str, float]:
+    """Return the mean time of each part of a step, over the last 20 step events."""
     recent = [event["time_parts_s"] for event in steps[-20:]]
     names = dict.fromkeys(name for parts in recent for name in parts if name != "other")
     return {name: statistics.fmean([parts.get(name, 0) for parts in recent]) for name in names}
@@ -98,32 +131,36 @@ def _charts(steps: list[Event], evaluations: list[Event], span_s: float) -> list
     series = {"Training loss": [(event["at_s"], event["loss"]) for event in steps], "Samples a second": speeds}
     for key, label in _METRICS.items():
         series[label] = [(event["at_s"], event[key]) for event in evaluations if event.get(key) is not None]
-    return [charts.chart(name, points, span_s, points is speeds) for name, points in series.items() if points]
+    return [charts.chart(name, points, span_s, from_zero=points is speeds) for name, points in series.items() if points]
 
 
 def _timeline(events: list[Event], span_s: float) -> dict[str, Any] | None:
+    """Lay out the timeline: a band for each number of workers, and markers for resizes, failures and checkpoints."""
     sizes = [(event["at_s"], event["workers"]) for event in _named(events, "started", "resized", "recovered")]
     if not sizes:
         return None
+
+    def x_of(time_s: float) -> float:
+        return charts.x_of(time_s, span_s, _TIMELINE_RIGHT)
+
     most = max(workers for _, workers in sizes)
-    marks = {"resize": "resized", "failure": "failure", "checkpoint": "checkpoint"}
-    found = {label: _named(events, name) for label, name in marks.items()}
-    return {
-        "bands": [
-            (charts.x_of(start_s, span_s, _WIDE), charts.x_of(stop_s, span_s, _WIDE), workers / most, workers)
-            for (start_s, workers), (stop_s, _) in itertools.pairwise([*sizes, (span_s, 0)])
-        ],
-        "marks": {
-            label: [(charts.x_of(e["at_s"], span_s, _WIDE), _story(e)) for e in some[:: len(some) // _MOST_MARKS + 1]]
-            for label, some in found.items()
-        },
-        "counts": [counted(len(some), label) for label, some in found.items()],
-        "ticks": charts.time_ticks(span_s, _WIDE),
-    }
+    bands = [
+        (x_of(start_s), x_of(stop_s), workers / most, workers)
+        for (start_s, workers), (stop_s, _) in itertools.pairwise([*sizes, (span_s, 0)])
+    ]
+    markers = {}
+    counts = []
+    for label, kind in (("resize", "resized"), ("failure", "failure"), ("checkpoint", "checkpoint")):
+        of_kind = _named(events, kind)
+        stride = len(of_kind) // _MOST_MARKERS + 1
+        markers[label] = [(x_of(event["at_s"]), _describe(event)) for event in of_kind[::stride]]
+        counts.append(counted(len(of_kind), label))
+    return {"bands": bands, "markers": markers, "counts": counts, "ticks": charts.time_ticks(span_s, _TIMELINE_RIGHT)}
 
 
-def _story(event: Event) -> str:
-    step, workers = f"step {event.get('step', 0):,}", counted(event.get("workers", 0), "worker")
+def _describe(event: Event) -> str:
+    step = f"step {event.get('step', 0):,}"
+    workers = counted(event.get("workers", 0), "worker")
     match event["event"]:
         case "started":
             return f"{'Resumed' if event['step'] else 'Started'} at {step} on {workers}"

@@ -25,7 +25,7 @@ class TensorBoard:
         self._staging = None if "://" not in store.location else tempfile.TemporaryDirectory(prefix="shardwise-")
         self._writer: Any = None
         self._file_suffix = ""
-        self._has_news = False
+        self._has_unflushed = False
         self._flushed_at = 0.0
 
     def add(self, step: int, wall_time: float, numbers: Mapping[str, float]) -> None:
@@ -33,17 +33,17 @@ class TensorBoard:
         self._write(step=step, wall_time=wall_time, summary={"value": values})
 
     def forget_after(self, step: int) -> None:
-        """TensorBoard drops the later steps when it reads this, since they will be done again."""
+        """Tell TensorBoard to drop the steps after `step`, since they will be done again."""
         self._write(step=step + 1, wall_time=time.time(), session_log={"status": "START"})
 
     def flush(self, at_once: bool) -> None:
         every_s = _UPLOAD_EVERY_S if self._staging else _FLUSH_EVERY_S
-        if not self._has_news or (not at_once and time.monotonic() - self._flushed_at < every_s):
+        if not self._has_unflushed or (not at_once and time.monotonic() - self._flushed_at < every_s):
             return
         self._writer.flush()
         if self._staging:
             self._upload(next(Path(self._staging.name).glob(f"*{self._file_suffix}")))
-        self._has_news = False
+        self._has_unflushed = False
         self._flushed_at = time.monotonic()
 
     def _write(self, **fields: Any) -> None:
@@ -54,7 +54,7 @@ class TensorBoard:
             self._file_suffix = f".{time.time_ns()}"  # TensorBoard reads the files in the order of their names
             self._writer = library.EventsWriter(str(folder / "events"), self._file_suffix)
         self._writer.write_event(library.event_pb2.Event(**fields))
-        self._has_news = True
+        self._has_unflushed = True
 
     def _upload(self, file: Path) -> None:
         content = file.read_bytes()
@@ -67,7 +67,10 @@ class TensorBoard:
 
 @functools.cache
 def _event_file_writer() -> ModuleType:
-    """tensorboardX imports torch if it can, only for a type annotation. That would cost the driver seconds."""
+    """Import tensorboardX's writer without importing torch.
+
+    tensorboardX imports torch if it can, only for a type annotation, and that would cost the driver seconds.
+    """
     hide_torch = "torch" not in sys.modules
     if hide_torch:
         sys.modules["torch"] = None  # type: ignore[assignment]
