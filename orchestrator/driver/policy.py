@@ -1,4 +1,4 @@
-"""What the driver does next, as pure functions of what it knows. `controller` carries the decisions out."""
+"""Decide what the driver does next, in pure functions of what it knows. `controller` carries the decisions out."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -26,18 +26,24 @@ class IdleWorker:
 
 @dataclass(frozen=True)
 class Situation:
+    """All that the driver knows when it decides."""
+
     #: The workers that hold the model. This is empty before the start and after a failure.
     members: WorkerIds
     #: The members whose node is about to go.
     draining: frozenset[int]
-    #: The oldest come first.
+    #: The workers that could join, oldest first.
     idle: tuple[IdleWorker, ...]
+    #: The number of workers that are still warming up.
     warming: int
+    #: The number of workers to aim for, and the fewest to train with.
     target: int
     minimum: int
     recent_node_losses: int
     stop_requested: bool
+    #: Whether this driver has had a group of workers yet.
     started: bool
+    #: Whether training has reached its last step, or has stopped early.
     finished: bool
     #: Whether the present step has a checkpoint.
     saved: bool
@@ -70,12 +76,15 @@ class Decision:
 
 
 def decide(now: Situation, fits: Callable[[WorkerIds], bool]) -> Decision:
+    """Choose the next action. The checks come in order of priority. `fits` says if the model fits on some workers."""
     if not now.members:
         if now.stop_requested:
             return Decision("stop")
         workers = _choose_workers([idle.worker for idle in now.idle], now, fits)
         more_are_coming = not now.started and len(workers) < now.target and _others_are_warming(now)
-        return Decision("restore", workers) if workers and not more_are_coming else Decision("wait_for_workers")
+        if workers and not more_are_coming:
+            return Decision("restore", workers)
+        return Decision("wait_for_workers")
 
     save = Decision("wait_for_save" if now.saving else "save")
     if now.must_save:
@@ -83,7 +92,9 @@ def decide(now: Situation, fits: Callable[[WorkerIds], bool]) -> Decision:
     if now.evaluation_due and not now.stop_requested and (now.finished or not now.draining):
         return Decision("wait_for_save" if now.saving else "evaluate")
     if now.stop_requested or now.finished:
-        return Decision("stop" if now.stop_requested else "finish") if now.saved else save
+        if not now.saved:
+            return save
+        return Decision("stop" if now.stop_requested else "finish")
 
     workers = _next_members(now, fits)
     if not workers:
@@ -92,20 +103,27 @@ def decide(now: Situation, fits: Callable[[WorkerIds], bool]) -> Decision:
         return Decision("resize", workers)
     if now.has_row_requests:
         return Decision("wait_for_save" if now.saving else "serve_rows")
-    return save if now.save_due in ("now", "soon") and not now.saved else Decision("train")
+    if now.save_due in ("now", "soon") and not now.saved:
+        return save
+    return Decision("train")
 
 
 def join_delay_s(recent_node_losses: int) -> float:
-    """How long a new worker must have lasted to be worth a resize. It grows while nodes come and go."""
-    return 0.0 if recent_node_losses < 2 else min(5.0 * 2 ** min(recent_node_losses - 2, 8), 60.0)
+    """Return how long a new worker must have been ready to be worth a resize. It grows while nodes come and go."""
+    if recent_node_losses < 2:
+        return 0.0
+    return min(5.0 * 2 ** min(recent_node_losses - 2, 8), 60.0)
 
 
 def restart_delay_s(failed_warm_ups: int) -> float:
-    """How long to wait before starting another worker, so that a node on which they keep crashing is not kept busy."""
-    return 0.0 if failed_warm_ups < 3 else min(2.0 ** min(failed_warm_ups, 9), 300.0)
+    """Return how long to wait before starting another worker, so that a node where they crash is not kept busy."""
+    if failed_warm_ups < 3:
+        return 0.0
+    return min(2.0 ** min(failed_warm_ups, 9), 300.0)
 
 
 def _next_members(now: Situation, fits: Callable[[WorkerIds], bool]) -> WorkerIds:
+    """Return the workers that should hold the model next. The result is empty if the available ones cannot."""
     staying = [worker for worker in now.members if worker not in now.draining]
     # A draining node's rows must move now. Otherwise new workers can wait for a good moment.
     delay_s = 0.0 if now.draining else join_delay_s(now.recent_node_losses)
@@ -116,11 +134,16 @@ def _next_members(now: Situation, fits: Callable[[WorkerIds], bool]) -> WorkerId
 
 
 def _others_are_warming(now: Situation) -> bool:
+    """Return whether the idle workers should still wait for those that are warming up."""
     return bool(now.warming and now.idle and max(idle.ready_s for idle in now.idle) < WAIT_FOR_OTHERS_S)
 
 
 def _choose_workers(available: Sequence[int], now: Situation, fits: Callable[[WorkerIds], bool]) -> WorkerIds:
-    """As many as the target if the model fits on them. Otherwise the nearest count that fits, fewer before more."""
+    """Take the target number of workers if the model fits on them.
+
+    Otherwise take the nearest number on which it fits, trying fewer workers before more. If there is none, the result
+    is empty.
+    """
     nearest = min(now.target, len(available))
     for count in (*range(nearest, now.minimum - 1, -1), *range(nearest + 1, len(available) + 1)):
         workers = tuple(available[:count])

@@ -47,7 +47,7 @@ def train(job: Job, run_dir: str, open_backend: OpenBackend, console: Console) -
     except OSError as error:
         raise ShardwiseError(
             f"{error.filename or run_dir}: {str(error.strerror or error).rstrip('.')}. "
-            "Once that is mended, run the same command again."
+            "Once that is fixed, run the same command again."
         ) from error
 
 
@@ -61,20 +61,20 @@ def _train(
 
     with lease.held(), progress, ExitStack() as parent_hold:
         history.expect(lease.inventory.last_committed)
-        checkpoint = history.newest()  # the driver before may have saved once more since the check
+        checkpoint = history.newest()  # the previous driver may have saved once more since the check
         if checkpoint and spec.is_new:
             spec = run_spec.check(job, history)
-        if spec.starting_point:  # that run may be going on, and would soon delete the checkpoint
+        if spec.starting_point:  # the parent run may still be training, and would soon delete the checkpoint
             parent = spec.starting_point.checkpoint
             parent_hold.enter_context(held(open_store(parent.location), parent.manifest))
         _record_job(lease.store, spec, checkpoint, progress)
 
-        def announce(inventory: Inventory) -> None:
+        def on_checkpoints_changed(inventory: Inventory) -> None:
             lease.publish_inventory(inventory)
             if inventory.last_committed is not None:
-                parent_hold.close()
+                parent_hold.close()  # this run has its own checkpoint now
 
-        retention = Retention(lease.store, history, lease.inventory, announce)
+        retention = Retention(lease.store, history, lease.inventory, on_checkpoints_changed)
         try:
             with open_backend(job) as backend:
                 result = _prepare_and_train(spec, history, retention, backend, lease, progress)
@@ -86,7 +86,8 @@ def _train(
 
 
 def _take_lease(store: Store, job: Job, progress: Progress, signals: StopSignals) -> RunLease:
-    signals.deliver_to(lambda: None)  # a claim that was cut short would leave the folder looking interrupted
+    # Stop signals must not interrupt the claim, or the folder would look as if a driver had died in it.
+    signals.deliver_to(lambda: None)
     try:
         lease = RunLease(store, job.workers, warn=progress.say)
     except OSError as error:
@@ -96,6 +97,7 @@ def _take_lease(store: Store, job: Job, progress: Progress, signals: StopSignals
 
 
 def _record_job(store: Store, spec: RunSpec, checkpoint: Manifest | None, progress: Progress) -> None:
+    """Write the job into the run folder, and on a resume log each learning rate that has changed."""
     run_folder.write_description(store, spec.origin)
     if checkpoint:
         for change in check_resume(store.location, checkpoint.origin, spec.origin):
