@@ -81,7 +81,7 @@ class RowStore:
     def tables(self) -> list[TableInfo]:
         """List the model's tables, and then those that `create` made."""
         infos = []
-        for router in (self._run, *map(self._created_router, created_table_names(self._run.store))):
+        for router in (self._run, *map(self._created, created_table_names(self._run.store))):
             origin = router.origin()
             if origin is None:
                 continue
@@ -109,7 +109,7 @@ class RowStore:
     @names_arguments
     def read(self, table: str, keys: Any) -> np.ndarray:
         """Return a float32 row for each key. A table with `ids: exact` gives its shared row for an unknown id."""
-        router, mapper = self._table(table)
+        router, mapper = self._find(table)
         text = vectors.as_text(keys, _key_place, mapper.rules)
         most = max(_REQUEST_BYTES // mapper.spec.row_bytes, 1)
         chunks = [self._read(router, mapper, text[start : start + most]) for start in range(0, len(text), most)]
@@ -118,7 +118,7 @@ class RowStore:
     @names_arguments
     def write(self, table: str, keys: Any, rows: Any) -> None:
         """Set the weights of the keys' rows, but not their optimizer state. If keys share a row, the last counts."""
-        router, mapper = self._table(table)
+        router, mapper = self._find(table)
         text = vectors.as_text(keys, _key_place, mapper.rules)
         weights = vectors.checked(rows, len(text), mapper.spec, mapper.spec.parts[0], _key_place)
         given = Vectors(text, {"weight": weights})
@@ -132,7 +132,7 @@ class RowStore:
     @names_arguments
     def apply_async(self, table: str, keys: Any, gradients: Any) -> Handle:
         """Start an `apply` in the background. The input is checked and copied before this returns."""
-        router, mapper = self._table(table)
+        router, mapper = self._find(table)
         text = vectors.as_text(keys, _key_place, mapper.rules)
         part = Part("gradient", mapper.spec.dim, mapper.spec.dim)
         limit = mapper.optimizer.max_gradient or np.inf
@@ -161,7 +161,7 @@ class RowStore:
     @names_arguments
     def save(self, table: str, file: str | os.PathLike[str]) -> None:
         """Write a table, as of one step and with its optimizer state, to a Parquet file."""
-        router, _ = self._table(table)
+        router, _ = self._find(table)
         path = Path(file).absolute()
         check_writable(path, by_renaming=True)
         # A running job is asked for a checkpoint first, and the table is then read from that.
@@ -187,7 +187,7 @@ class RowStore:
         self, table: str, file: str | os.PathLike[str], id_column: str | None = None, vector_column: str | None = None
     ) -> None:
         """Write the rows of a Parquet file into a table, either all of them or none. Other rows stay as they are."""
-        router, mapper = self._table(table)
+        router, mapper = self._find(table)
         path = absolute_path(file)
         chunks = partial(
             vectors.read_vectors, path, mapper.spec, mapper.ids, mapper.rules, id_column, vector_column, state=True
@@ -248,7 +248,7 @@ class RowStore:
 
         return self._thread.submit(run)
 
-    def _table(self, table: str) -> tuple[RequestRouter, KeyMapper]:
+    def _find(self, table: str) -> tuple[RequestRouter, KeyMapper]:
         if self._closed:
             raise UserError("This RowStore has been closed. Open a new one.")
         if not isinstance(table, str):
@@ -258,7 +258,7 @@ class RowStore:
         return self._known_tables[table]
 
     def _look_up(self, table: str) -> tuple[RequestRouter, KeyMapper]:
-        router = self._created_router(table) if table in created_table_names(self._run.store) else self._run
+        router = self._created(table) if table in created_table_names(self._run.store) else self._run
         if router is not self._run and (model := self._run.origin()) and table in model.job.tables:
             raise UserError(
                 f"{self._run.store.location} has two tables {table}: the model's, and one made with `create`. "
@@ -289,7 +289,7 @@ class RowStore:
             )
         return current
 
-    def _created_router(self, table: str) -> RequestRouter:
+    def _created(self, table: str) -> RequestRouter:
         return RequestRouter(created_store(self._run.store, table), self._run.warn, self._run.timeout_s)
 
 
