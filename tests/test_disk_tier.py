@@ -133,7 +133,7 @@ def test_a_disk_that_is_too_small_or_unusable_is_refused_at_the_start(case):
 
 def test_rows_bypass_the_page_cache_and_give_their_blocks_back(tmp_path):
     store = disk.Disk([TableSpec("t", 2**16, 16, "sgd")], str(tmp_path))
-    store.exchange("t", disk.Side.of(np.arange(2**16), {"weight": np.ones((2**16, 16), np.float32)}))
+    store.exchange("t", disk.RowBuffers.of(np.arange(2**16), {"weight": np.ones((2**16, 16), np.float32)}))
     assert os.fstat(store._file.fileno()).st_blocks * 512 >= 4 * MIB
     store.release(Rows("t", 0, 3 * 2**14))
     assert os.fstat(store._file.fileno()).st_blocks * 512 < 1.1 * MIB

@@ -1,4 +1,4 @@
-"""Check that torch and fbgemm go together, before a mismatch shows as a crash in a library."""
+"""Check that the installed builds of torch and fbgemm are compatible, before a mismatch crashes inside a library."""
 
 import ctypes
 import importlib
@@ -8,8 +8,10 @@ from importlib import metadata
 
 from orchestrator.errors import UserError
 
-TORCH, FBGEMM = "2.13", "1.8"
-_CPU_BUILD, _CUDA_BUILD = "fbgemm-gpu-cpu", "fbgemm-gpu"
+TORCH = "2.13"
+FBGEMM = "1.8"
+_CPU_BUILD = "fbgemm-gpu-cpu"
+_CUDA_BUILD = "fbgemm-gpu"
 
 
 def _installed(name: str) -> str | None:
@@ -28,7 +30,10 @@ def _has_nvidia_driver() -> bool:
 
 
 def mismatch(device: str, has_driver: bool, version_of: Callable[[str], str | None]) -> str | None:
-    torch, cpu, cuda = version_of("torch") or "", version_of(_CPU_BUILD), version_of(_CUDA_BUILD)
+    """Return what is wrong with the installed packages for training on `device`, or None if nothing is."""
+    torch = version_of("torch") or ""
+    cpu = version_of(_CPU_BUILD)
+    cuda = version_of(_CUDA_BUILD)
     fbgemm = cuda or cpu
     if fbgemm is None:
         return "fbgemm is not installed"
@@ -44,25 +49,28 @@ def mismatch(device: str, has_driver: bool, version_of: Callable[[str], str | No
 
 
 def check_installed(device: str) -> None:
-    """As much as can be told without loading anything."""
+    """Check the packages' versions and builds from their metadata, without importing them."""
     if problem := mismatch(device, _has_nvidia_driver(), _installed):
-        raise _explained(problem)
+        raise _mismatch_error(problem)
 
 
 def check_builds(device: str) -> None:
+    """Check the installed packages, and then that fbgemm can be imported."""
     check_installed(device)
     try:
         importlib.import_module("fbgemm_gpu")
-    except Exception as error:  # a library that fails to load raises many kinds
-        raise _explained(f"fbgemm does not load ({error})") from None
+    except Exception as error:  # A library that fails to load may raise almost any type of error.
+        raise _mismatch_error(f"fbgemm does not load ({error})") from None
 
 
-def _explained(problem: str) -> UserError:
+def _mismatch_error(problem: str) -> UserError:
     has_driver = _has_nvidia_driver()
     pip = f"{sys.executable} -m pip"
-    stale = f"{_CUDA_BUILD} {_CPU_BUILD}" + (" torch" if has_driver else "")
+    stale = f"{_CUDA_BUILD} {_CPU_BUILD}"
+    if has_driver:
+        stale += " torch"
     build = _CUDA_BUILD if has_driver else _CPU_BUILD
     return UserError(
-        f"torch and fbgemm do not match: {problem}. To mend it, on each worker node:\n"
+        f"torch and fbgemm do not match: {problem}. To fix it, run this on each worker node:\n"
         f"  {pip} uninstall -y {stale} && {pip} install torch=={TORCH}.0 {build}=={FBGEMM}.0"
     )

@@ -1,4 +1,4 @@
-"""Copy scattered rows. torch's `index_select` waits for memory at each row; this asks for the next ones meanwhile."""
+"""A faster `index_select` for CPUs. torch's waits for memory at each row, while this prefetches the coming rows."""
 
 import numba
 import numpy as np
@@ -7,10 +7,12 @@ from torch import Tensor
 
 from orchestrator.simd import prefetch
 
+#: How many rows ahead the kernel prefetches.
 _AHEAD = 16
 
 
 def gather(values: Tensor, rows: Tensor) -> Tensor:
+    """Return a copy of `values[rows]`."""
     if not values.is_cpu:
         return values.index_select(0, rows)
     taken = torch.empty(len(rows), values.shape[1], dtype=values.dtype)

@@ -1,6 +1,8 @@
-"""The update on CPU: merge a table's duplicate ids, then apply its rule to each row that was looked up.
+"""The sparse optimizer step on CPU: merge a table's duplicate ids, then update each row that was looked up.
 
-The formulas are in `planner.rules`. Rows are raw addresses of `size` bytes of float32, whose padding is zero.
+The optimizers' formulas are in `planner.rules`. The helpers take a row as the raw address of `size` bytes of float32,
+whose padding is zero. `w` is the address of a row's weights, `g` that of its gradient, `m` and `v` those of its first
+and second optimizer state, and `s` holds the optimizer's settings.
 """
 
 import math
@@ -21,13 +23,13 @@ _SGD, _ADAGRAD, _ROWWISE, _ADAM, _PARTIAL_ADAM, _LAMB, _PARTIAL_LAMB, _LARS, _CO
 )
 DECAY_CODES = {None: 0, "l2": 1, "decoupled": 2, "adagradw": 3}
 _L2, _DECOUPLED, _ADAGRADW = 1, 2, 3
-#: Rows that are asked of memory ahead of their turn.
+#: How many rows ahead the kernel prefetches.
 _AHEAD = 24
 _row_function = numba.njit(error_model="numpy", forceinline=True)
 
 
 class ShardAddresses(NamedTuple):
-    """The address of each part's first held row, or 0 where the rule has no such part."""
+    """Describes one shard to the kernel. Each part is the address of its first row, or 0 if the optimizer lacks it."""
 
     rule: int = 0
     decay: int = 0
@@ -35,7 +37,8 @@ class ShardAddresses(NamedTuple):
     padded_dim: int = 0
     half: int = 0
     first_row: int = 0
-    #: Where rows are out of order, as in a cache: the address of an int32 every 16 bytes that says which each is.
+    #: If the rows are out of order, as in a `RowCache`, the address of one 16-byte record for each of them. A record
+    #: starts with the row's number within the shard, as an int32. This is 0 if the rows are in order.
     slot_records: int = 0
     #: Seeds the stochastic rounding.
     key: int = 0
@@ -47,7 +50,7 @@ class ShardAddresses(NamedTuple):
 
 
 class Settings(NamedTuple):
-    """Zero turns a setting off."""
+    """The optimizer's settings for one step. A value of zero turns a setting off."""
 
     step: float = 0.0
     lr: float = 0.0
@@ -113,7 +116,7 @@ def _rowwise_rate(g: int, m: int, size: int, dim: int, s: Settings) -> float32:
 
 @_row_function
 def _adam(w: int, g: int, row: int, size: int, table: ShardAddresses, s: Settings, bias1: float, bias2: float) -> None:
-    """Adam and LAMB, whole or partial. The gradient's place ends up holding the direction."""
+    """Apply Adam or LAMB, or their partial row-wise forms. This overwrites the gradient with the update's direction."""
     m = table.momentum1 + row * size
     _blend(m, s.beta1, g, 1 - s.beta1, size)
     if table.rule in (_PARTIAL_ADAM, _PARTIAL_LAMB):
@@ -145,7 +148,9 @@ def _lars(w: int, g: int, m: int, size: int, s: Settings) -> None:
 
 @_row_function
 def _counted(w: int, g: int, spare: int, row: int, size: int, table: ShardAddresses, s: Settings) -> None:
-    last, counter = table.prev_iter + row * 4, table.row_counter + row * 4
+    """Apply row-wise Adagrad with fbgemm's counter-based regularization or CowClip. `spare` is a scratch row."""
+    last = table.prev_iter + row * 4
+    counter = table.row_counter + row * 4
     gap = s.step - load1(last) if load1(last) else 1.0
     count = 1 + load1(counter) * (2 ** (-gap / s.halflife) if s.halflife else 1.0)
     store(counter, count)
@@ -165,7 +170,8 @@ def _counted(w: int, g: int, spare: int, row: int, size: int, table: ShardAddres
         if table.decay == _ADAGRADW:
             keep -= s.weight_decay * s.lr
             missed = keep ** (min(gap, s.step - (s.adjustment_iter or -1.0)) - 1)
-            keep, rate = keep * missed, missed * (rate if s.halflife else plain_rate * math.sqrt(count))
+            keep = keep * missed
+            rate = missed * (rate if s.halflife else plain_rate * math.sqrt(count))
         else:
             keep -= s.halflife / count * s.weight_decay * (plain_rate if table.decay == _L2 else s.lr)
     _blend(w, keep, g, -rate, size)
@@ -173,7 +179,10 @@ def _counted(w: int, g: int, spare: int, row: int, size: int, table: ShardAddres
 
 @_row_function
 def _round_to_half(target: int, source: int, count: int, key: uint64) -> None:
-    """Up or down with the odds that keep the mean. The dice follow from `key`, so every plan throws the same."""
+    """Round a row to float16 stochastically: up or down, with the probabilities that leave its mean unchanged.
+
+    The random bits depend only on `key` and the column, so a row rounds the same way under every plan.
+    """
     for column in range(count):
         bits = key + uint64(column + 1) * uint64(0x9E3779B97F4A7C15)
         bits = (bits ^ (bits >> uint64(30))) * uint64(0xBF58476D1CE4E5B9)
@@ -185,7 +194,9 @@ def _round_to_half(target: int, source: int, count: int, key: uint64) -> None:
 
 @_row_function
 def _fetch(first_row: int, row: int, row_bytes: int) -> None:
-    line, end = (first_row + row * row_bytes) & -64, first_row + (row + 1) * row_bytes
+    """Prefetch every cache line of one row. `first_row` is the address of row 0."""
+    line = (first_row + row * row_bytes) & -64
+    end = first_row + (row + 1) * row_bytes
     while line < end:
         prefetch(line)
         line += 64
@@ -193,13 +204,18 @@ def _fetch(first_row: int, row: int, row_bytes: int) -> None:
 
 @numba.njit
 def _merge(ids: np.ndarray, share: int, shares: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each different id of this share, its last place in `ids`; and for each place, the one before, or -1."""
+    """Link the occurrences of each distinct id that belongs to part `share` of the `shares` parts of the work.
+
+    Returns each distinct id's last position in `ids`, and for each position the same id's previous one, or -1.
+    """
     bits = 2
     while 1 << bits < 2 * len(ids):
         bits += 1
     numbers = np.full(1 << bits, -1, np.int32)
-    last, before = np.empty(len(ids), np.int32), np.empty(len(ids), np.int32)
-    mask, count = uint64((1 << bits) - 1), 0
+    last = np.empty(len(ids), np.int32)
+    before = np.empty(len(ids), np.int32)
+    mask = uint64((1 << bits) - 1)
+    count = 0
     for place in range(len(ids)):
         row = ids[place]
         if shares > 1 and (row >> 4) % shares != share:  # 16 neighbours share a cache line of per-row state
@@ -208,10 +224,13 @@ def _merge(ids: np.ndarray, share: int, shares: int) -> tuple[np.ndarray, np.nda
         while numbers[slot] >= 0 and ids[uint64(last[uint64(numbers[slot])])] != row:
             slot = (slot + uint64(1)) & mask
         if numbers[slot] < 0:
-            numbers[slot], before[place], last[uint64(count)] = count, -1, place
+            numbers[slot] = count
+            before[place] = -1
+            last[uint64(count)] = place
             count += 1
         else:
-            before[place], last[uint64(numbers[slot])] = last[uint64(numbers[slot])], place
+            before[place] = last[uint64(numbers[slot])]
+            last[uint64(numbers[slot])] = place
     return last[:count], before
 
 
@@ -229,9 +248,15 @@ def _step_rows(
     sources: np.ndarray,
     id_weights: np.ndarray,
 ) -> None:
-    """`g` is scratch space for three rows."""
-    row_bytes, weighted = size >> half, len(id_weights) > 0
-    widened, spare = g + size, g + 2 * size
+    """Sum the gradients of each distinct id and update its row.
+
+    `last` and `before` come from `_merge`, and `sources` has the address of the gradient for each position in `ids`.
+    `g` is the address of scratch space for three rows.
+    """
+    row_bytes = size >> half
+    weighted = len(id_weights) > 0
+    widened = g + size
+    spare = g + 2 * size
     bias1, bias2 = 1 - s.beta1**s.step, 1 - s.beta2**s.step
     first_bytes = 4 if rule in (_ROWWISE, _COUNTED) else size if table.momentum1 else 0
     second_bytes = 4 if rule in (_PARTIAL_ADAM, _PARTIAL_LAMB) else size if table.momentum2 else 0
@@ -243,9 +268,10 @@ def _step_rows(
         _fetch(table.momentum1, coming, first_bytes)
         _fetch(table.momentum2, coming, second_bytes)
 
-        # Spelled out here: handing arrays to a function costs an atomic count for each.
+        # This is not a function of its own, because numba updates an atomic reference count for each array passed.
         at = uint64(last[number])
-        row, id_weight = ids[at], id_weights[at] if weighted else float32(1)
+        row = ids[at]
+        id_weight = id_weights[at] if weighted else float32(1)
         _scale(g, sources[at], id_weight, size)
         while before[at] >= 0:
             at = uint64(before[at])
@@ -300,11 +326,14 @@ def update_rows(
     share: int,
     shares: int,
 ) -> None:
-    """Step one table. `offsets` bound its bags in `ids`, feature after feature, and `gradient` is its columns.
+    """Apply one optimizer step to one table.
 
-    `id_weights` may be empty. Calls with the same `shares` touch different rows, and may run at once.
+    `offsets` has the bounds of the table's bags in `ids`, one feature after another, and `gradient` has the table's
+    columns of the pooled output's gradient. `id_weights` may be empty. Calls with the same `shares` and a different
+    `share` touch different rows, so they may run in parallel.
     """
-    size, samples = 4 * table.padded_dim, len(gradient)
+    size = 4 * table.padded_dim
+    samples = len(gradient)
     first = offsets[0]
     ids, id_weights = ids[first : offsets[-1]], id_weights[first : offsets[-1]]
     sources = np.empty(len(ids), np.int64)
@@ -312,7 +341,7 @@ def update_rows(
     for feature in range((len(offsets) - 1) // samples):
         for sample in range(samples):
             bag = feature * samples + sample
-            # Side by side, the bags' gradients stay in the cache while ids visit them in any order.
+            # Packed side by side, the bags' gradients stay in the CPU's cache while they are read in any order.
             source = np.int64(packed.ctypes.data) + bag * size
             _scale(source, np.int64(gradient.ctypes.data) + sample * gradient.strides[0] + feature * size, 1.0, size)
             for place in range(offsets[bag] - first, offsets[bag + 1] - first):
@@ -320,8 +349,9 @@ def update_rows(
     last, before = _merge(ids, share, shares)
 
     scratch = np.zeros((3, table.padded_dim), np.float32)
-    g, usual = np.int64(scratch.ctypes.data), table.rule == _ROWWISE and not table.half
-    # The same code each time: constants let the compiler drop its loops and branches for the usual cases.
+    g = np.int64(scratch.ctypes.data)
+    usual = table.rule == _ROWWISE and not table.half
+    # Every branch runs the same code. Constant arguments let the compiler drop loops and branches in the usual cases.
     if usual and size == 64:
         _step_rows(table, s, _ROWWISE, 64, 0, g, ids, last, before, sources, id_weights)
     elif usual and size == 128:
@@ -332,4 +362,4 @@ def update_rows(
         _step_rows(table, s, _ROWWISE, 512, 0, g, ids, last, before, sources, id_weights)
     else:
         _step_rows(table, s, table.rule, size, table.half, g, ids, last, before, sources, id_weights)
-    scratch[0, 0] = packed[0, 0]  # keeps both alive for as long as their addresses are in use
+    scratch[0, 0] = packed[0, 0]  # This keeps numba from freeing either array while its address is in use.

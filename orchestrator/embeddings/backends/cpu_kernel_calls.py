@@ -1,4 +1,4 @@
-"""A job's settings as the update kernel takes them. It needs no torch."""
+"""Builds the CPU update kernel's arguments from a job's settings. This module does not import torch."""
 
 from collections.abc import Mapping
 
@@ -16,7 +16,7 @@ NO_WEIGHTS = np.empty(0, np.float32)
 def shard_of(
     job: Job, table: TableSpec, parts: Mapping[str, np.ndarray], first_row: int, slot_records: np.ndarray | None
 ) -> cpu_kernel.ShardAddresses:
-    """Bare addresses: the caller keeps the arrays alive."""
+    """Describe a shard to the kernel. The result holds raw addresses, so the caller must keep the arrays alive."""
     return cpu_kernel.ShardAddresses(
         rule=cpu_kernel.RULE_CODES[table.rule],
         decay=cpu_kernel.DECAY_CODES[job.sparse_of(table.name).weight_decay_mode],
@@ -47,11 +47,13 @@ def stepped(
     steps_done: int,
     earlier_steps: int,
 ) -> dict[str, np.ndarray]:
-    """What some different rows would be after a training step that gave them this gradient."""
+    """Return what `parts` would be after a training step with this gradient. The rows must be distinct."""
     padded = {p.name: np.pad(parts[p.name], ((0, 0), (0, p.padded_width - p.width))) for p in table.parts}
-    slot_records, settings = np.repeat(rows.astype(np.int32), 4), job.sparse_of(table.name)
+    slot_records = np.repeat(rows.astype(np.int32), 4)
+    settings = job.sparse_of(table.name)
     now = settings_of(settings)._replace(step=earlier_steps + steps_done + 1.0, lr=settings.lr_at(steps_done))
-    places, gradient = np.arange(len(rows) + 1), np.pad(gradient, ((0, 0), (0, table.padded_dim - table.dim)))
+    places = np.arange(len(rows) + 1)
+    gradient = np.pad(gradient, ((0, 0), (0, table.padded_dim - table.dim)))
     cpu_kernel.update_rows(
         shard_of(job, table, padded, 0, slot_records), now, places[:-1], places, NO_WEIGHTS, gradient, 0, 1
     )

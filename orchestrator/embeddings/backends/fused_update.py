@@ -1,4 +1,4 @@
-"""fbgemm's own fused update: what GPUs run, and CPUs with `optimizer.kernel: fbgemm`."""
+"""Configures fbgemm's fused optimizer step. GPUs always use it, and CPUs do with `optimizer.kernel: fbgemm`."""
 
 import math
 from typing import Any
@@ -11,7 +11,7 @@ from orchestrator.job.optimizers import SparseOptimizer
 from planner.specs import TableSpec
 
 _TYPES = {
-    "none": EmbOptimType.EXACT_SGD,  # at a rate of zero: fbgemm's NONE returns gradients instead of freezing
+    "none": EmbOptimType.EXACT_SGD,  # with lr 0, since fbgemm's NONE returns gradients instead of freezing
     "sgd": EmbOptimType.EXACT_SGD,
     "adagrad": EmbOptimType.EXACT_ADAGRAD,
     "rowwise_adagrad": EmbOptimType.EXACT_ROWWISE_ADAGRAD,
@@ -25,10 +25,10 @@ _DECAY_MODES = {"l2": "L2", "decoupled": "DECOUPLE", "adagradw": "ADAGRADW"}
 
 
 def padding_gain(table: TableSpec) -> float:
-    """fbgemm's row-wise Adagrad averages over the padding too.
+    """Return the factor that corrects for fbgemm's row-wise Adagrad averaging over the padding columns too.
 
-    A gradient raised by this factor, with the rate lowered by it, gives the state and the step of the
-    unpadded row. So state needs no conversion when it is stored.
+    Multiplying the gradient by this factor and dividing the learning rate by it gives the state and the update of the
+    unpadded row. So the state needs no conversion when it is stored.
     """
     return math.sqrt(table.padded_dim / table.dim) if table.rule in ("rowwise_adagrad", "counted_adagrad") else 1.0
 
@@ -39,7 +39,8 @@ def fused_settings(settings: SparseOptimizer, table: TableSpec) -> dict[str, Any
     fused |= {"optimizer": _TYPES[str(settings.type)], "weight_decay": (settings.weight_decay or 0.0) * gain}
     if settings.type != "rowwise_adagrad":
         return fused
-    mode, counter = _DECAY_MODES[str(settings.weight_decay_mode)], settings.counter
+    mode = _DECAY_MODES[str(settings.weight_decay_mode)]
+    counter = settings.counter
     if counter is None:
         return fused | ({"weight_decay_mode": fbgemm.WeightDecayMode[mode]} if settings.weight_decay else {})
     shared = {
@@ -63,10 +64,11 @@ def fused_settings(settings: SparseOptimizer, table: TableSpec) -> dict[str, Any
 
 
 class FusedUpdate:
-    """For one of fbgemm's modules, whose tables all have the same settings."""
+    """Sets the learning rate and the step count of one fbgemm module, whose tables all have the same settings."""
 
     def __init__(self, module: Any, settings: SparseOptimizer, table: TableSpec) -> None:
-        self._module, self._settings = module, settings
+        self._module = module
+        self._settings = settings
         self._rate_factor = 0.0 if settings.type == "none" else 1 / padding_gain(table)
 
     def set_step(self, steps_done: int, earlier_steps: int) -> None:

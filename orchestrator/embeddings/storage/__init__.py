@@ -1,1 +1,1 @@
-"""Where a worker's rows lie: in host memory, or on its local disk behind a cache."""
+"""Where a worker keeps its embedding rows: in host memory, or on its local disk behind a cache."""

@@ -1,10 +1,13 @@
-"""Host memory for rows, in which every row of the model has a fixed address.
+"""Host memory for embedding rows, in which every row of the model has a fixed address.
 
-The arena reserves address space for all tables whole, and only the ranges that a worker holds are backed
-by pages. So rows that stay through a resize are not even copied, rows that arrive land in place, and
-rows that leave give their pages back at once.
+The arena reserves virtual address space for every row of every table, but only the ranges that this worker holds are
+backed by physical pages. So in a resize, rows that stay are not copied, rows that arrive are written straight to their
+final address, and rows that leave free their pages at once.
 
-A table may lie on disk instead. Its addresses are then borrowed by rows on their way in or out, and by its cache.
+A table may be stored on disk instead. Its addresses then serve as a staging area for rows that are read from or written
+to the disk, and as the memory of its `RowCache`.
+
+A row consists of *parts*: its weights, and each tensor of its optimizer state.
 """
 
 import mmap
@@ -14,22 +17,25 @@ from functools import cached_property
 
 import numpy as np
 
-from orchestrator.embeddings.storage.disk import Disk, Side
+from orchestrator.embeddings.storage.disk import Disk, RowBuffers
 from planner.plan import Rows
 from planner.specs import Part, TableSpec
 
-#: Beside the stored parts, every row has its marks: see `marks`.
+#: Every row also has one byte that records whether it has changed. `tracking/dirty_bits.py` defines the bits.
 DIRTY_BITS = Part("marks", 1, 1, "uint8")
 _CHUNK_BYTES = 2**20
-_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python names it from 3.13
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python has this constant from 3.13 on
 
 
 class Arena:
-    """One mapping for each kind of part. fbgemm's Adagrad finds a weight's state at the weight's own index,
-    so a table starts at the same element in all of them.
+    """Holds all tables in one anonymous memory mapping for each kind of part (a name and a dtype).
+
+    A table starts at the same element in every mapping, because fbgemm's Adagrad looks for a weight's state at the
+    index of the weight itself.
     """
 
     def __init__(self, tables: Sequence[TableSpec], disk_dir: str | None = None) -> None:
+        #: The names of the tables whose rows are on disk at present.
         self.on_disk: set[str] = set()
         self._disk_dir = disk_dir
         self.tables = {table.name: table for table in tables}
@@ -40,44 +46,49 @@ class Arena:
             elements += -(-table.rows * table.padded_dim // mmap.PAGESIZE) * mmap.PAGESIZE
         kinds = {(part.name, part.dtype) for table in tables for part in (*table.parts, DIRTY_BITS)}
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
-        self._maps = {kind: mmap.mmap(-1, elements * np.dtype(kind[1]).itemsize, flags) for kind in kinds}
+        self._maps = {(name, dtype): mmap.mmap(-1, elements * np.dtype(dtype).itemsize, flags) for name, dtype in kinds}
 
     @cached_property
     def disk(self) -> Disk:
         return Disk([table for table in self.tables.values() if table.storage != "memory"], self._disk_dir)
 
     def empty_like(self) -> "Arena":
+        """Return a new arena with no rows, for the same tables and with the same ones on disk."""
         other = Arena(list(self.tables.values()), self._disk_dir)
         other.on_disk = set(self.on_disk)
         return other
 
     def flat(self, part: Part) -> np.ndarray:
-        """This part of all tables, as fbgemm wants its storage."""
+        """Return one part of all tables as a single flat array, which is how fbgemm takes its storage."""
         return np.frombuffer(self._maps[part.name, part.dtype], part.dtype)
 
     def span(self, rows: Rows, part: Part) -> slice:
-        """Where some rows lie in `flat`."""
+        """Return the slice of `flat(part)` that holds these rows."""
         start = self._starts[rows.table]
         return slice(start + rows.start * part.padded_width, start + rows.stop * part.padded_width)
 
     def padded(self, rows: Rows) -> dict[str, np.ndarray]:
-        """Contiguous, writable views of each part and of the marks. Padding columns are zero, and stay so."""
+        """Return contiguous, writable views of each part and of the dirty bits. Padding columns are always zero."""
         return {
             part.name: self.flat(part)[self.span(rows, part)].reshape(-1, part.padded_width)
             for part in (*self.tables[rows.table].parts, DIRTY_BITS)
         }
 
     def view(self, rows: Rows) -> dict[str, np.ndarray]:
-        """Writable views of each part, as they are stored."""
+        """Return writable views of each part without the padding columns, which is how checkpoints store them."""
         padded = self.padded(rows)
         return {part.name: padded[part.name][:, : part.width] for part in self.tables[rows.table].parts}
 
     def put(self, rows: Rows, index: np.ndarray | None, parts: Mapping[str, np.ndarray]) -> None:
-        """Set some parts of all the rows of a range, or of those that `index` lists, ascending."""
+        """Write `parts`, which may be only some of a row's parts, to memory or to disk.
+
+        `index` lists the row numbers to write, in ascending order. None stands for all rows of the range.
+        """
         if rows.table in self.on_disk:
-            self.disk.exchange(rows.table, Side.of(rows.numbers if index is None else index, parts))
+            self.disk.exchange(rows.table, RowBuffers.of(rows.numbers if index is None else index, parts))
             return
-        target, places = self.view(rows), slice(None) if index is None else index.astype(np.intp) - rows.start
+        target = self.view(rows)
+        places = slice(None) if index is None else index.astype(np.intp) - rows.start
         for name, values in parts.items():
             _as_rows(target[name])[places] = _as_rows(values)
 
@@ -85,12 +96,12 @@ class Arena:
         return rows.chunks(max(_CHUNK_BYTES // self.tables[rows.table].row_bytes, 1))
 
     def page_in(self, rows: Rows) -> None:
-        """Have `padded` and `view` show these rows, whatever their tier."""
+        """Make these rows readable through `padded` and `view`, by reading them in if their table is on disk."""
         if rows.table in self.on_disk:
-            self.disk.exchange(rows.table, read=Side.of(rows.numbers, self.view(rows)))
+            self.disk.exchange(rows.table, read=RowBuffers.of(rows.numbers, self.view(rows)))
 
     def page_out(self, rows: Rows) -> None:
-        """Keep what was written into `padded` or `view`, whatever the rows' tier."""
+        """If the table is on disk, write out what was put into `padded` or `view`, and free that memory."""
         if rows.table in self.on_disk:
             self.put(rows, None, self.view(rows))
             self.drop_pages(rows)
@@ -98,12 +109,16 @@ class Arena:
     def move_to_disk(self, tables: Iterable[str], held: Iterable[Rows]) -> None:
         moving = set(tables) - self.on_disk
         self.on_disk |= moving
-        for chunk in (chunk for rows in held if rows.table in moving for chunk in self.in_chunks(rows)):
-            self.page_out(chunk)
+        for rows in held:
+            if rows.table in moving:
+                for chunk in self.in_chunks(rows):
+                    self.page_out(chunk)
 
     def move_to_memory(self, tables: Iterable[str], held: Iterable[Rows]) -> None:
         moving = set(tables) & self.on_disk
-        for rows in (rows for rows in held if rows.table in moving):
+        for rows in held:
+            if rows.table not in moving:
+                continue
             self._ask_for_huge_pages(rows)
             for chunk in self.in_chunks(rows):
                 self.page_in(chunk)
@@ -111,41 +126,46 @@ class Arena:
         self.on_disk -= moving
 
     def claim(self, rows: Rows) -> None:
-        """Call it for rows about to be filled."""
+        """Prepare the memory of rows that are about to be filled."""
         if rows.table not in self.on_disk:
             self._ask_for_huge_pages(rows)
 
     def release(self, rows: Rows) -> None:
+        """Free the memory and the disk space of rows that this worker no longer holds."""
         self.drop_pages(rows, DIRTY_BITS)
         if rows.table in self.on_disk:
             self.disk.release(rows)
 
     def drop_pages(self, rows: Rows, *more: Part) -> None:
+        """Free the memory of these rows, for the table's own parts and those in `more`."""
         with suppress(OSError):
             self._advise(rows, mmap.MADV_NOHUGEPAGE, *more)
         self._advise(rows, mmap.MADV_DONTNEED, *more)
 
     def keep_only(self, held: Mapping[str, Rows]) -> None:
+        """Release all rows outside the `held` range of each table."""
         for name, table in self.tables.items():
             for rows in Rows(name, 0, table.rows).without(held.get(name)):
                 self.release(rows)
-            if name in self.on_disk:  # the pages at the edges of chunks
+            if name in self.on_disk:  # paging out chunk by chunk leaves the pages that two chunks share
                 self.drop_pages(Rows(name, 0, table.rows))
 
     def _ask_for_huge_pages(self, rows: Rows) -> None:
-        """They fill faster, and lookups miss the TLB less."""
-        with suppress(OSError):  # a kernel without them
+        """Huge pages are faster to fill, and lookups in them miss the TLB less often."""
+        with suppress(OSError):  # the kernel has no transparent huge pages
             self._advise(rows, mmap.MADV_HUGEPAGE, DIRTY_BITS)
 
     def _advise(self, rows: Rows, advice: int, *more: Part) -> None:
-        """Only for pages that lie wholly inside the rows: the outermost may hold a neighbour's."""
+        """Call `madvise` on the pages that lie wholly inside the rows. A page at either end may hold other rows too."""
         for part in (*self.tables[rows.table].parts, *more):
-            span, per_page = self.span(rows, part), mmap.PAGESIZE // np.dtype(part.dtype).itemsize
-            first, last = -(-span.start // per_page), span.stop // per_page
+            span = self.span(rows, part)
+            per_page = mmap.PAGESIZE // np.dtype(part.dtype).itemsize
+            first = -(-span.start // per_page)
+            last = span.stop // per_page
             if first < last:
                 self._maps[part.name, part.dtype].madvise(advice, first * mmap.PAGESIZE, (last - first) * mmap.PAGESIZE)
 
 
 def _as_rows(values: np.ndarray) -> np.ndarray:
-    """Each row as one element, which numpy scatters several times as fast."""
+    """View each row as one opaque element, because numpy scatters those several times as fast as rows."""
     return values.view(f"V{values.itemsize * values.shape[1]}")[:, 0]

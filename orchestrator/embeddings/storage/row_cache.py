@@ -1,8 +1,10 @@
-"""The hot rows of a shard that lies on disk. The kernels see only the cache, and ids that point into it.
+"""An in-memory cache of the frequently used rows of a shard that is stored on disk.
 
-Rows for the coming steps are fetched a window at a time, while the window before is in use. That is only a
-matter of speed: a lookup fetches whatever it lacks. All traffic with the disk runs on one thread, so that a row is
-never read while it is on its way out.
+The lookup and update kernels see only the cache: ids are translated to its slots first.
+
+Rows are prefetched for a *window* of several coming steps at a time, while the previous window is being trained on.
+Prefetching affects only speed, since a lookup fetches any row that is still missing. All disk I/O runs on one thread,
+so that a row is never read while it is being written back.
 """
 
 import functools
@@ -18,16 +20,21 @@ import numba
 import numpy as np
 
 from orchestrator.embeddings.storage.arena import Arena
-from orchestrator.embeddings.storage.disk import Side
+from orchestrator.embeddings.storage.disk import RowBuffers
 from planner.plan import Rows
 from planner.tiers import WINDOW_SHARE
 
-#: The ledger has for each slot: its row, the last lookup that used it, the last window that wants it, its state.
+#: The columns of `slot_records`: the row in the slot, the last lookup that used it, the last window that needs it,
+#: and its state.
 _ROW, _USED, _WANTED, _STATE = range(4)
-#: A state holds how many sweeps of the clock the slot will yet survive, and whether it differs from the disk.
-_HEAT, _DIRTY = 3, 4
-#: In place of a slot's number.
-_ABSENT, _LISTED = -1, -2
+#: The bits of a state that count how many more passes of the eviction clock the slot will survive.
+_HEAT = 3
+#: The bit of a state that says that the slot differs from the disk.
+_DIRTY = 4
+#: In place of a slot's number: the row is not cached.
+_ABSENT = -1
+#: In place of a slot's number: the row is not cached, and the window that is being collected will fetch it.
+_LISTED = -2
 Result = TypeVar("Result")
 
 
@@ -37,60 +44,84 @@ def _disk_thread() -> ThreadPoolExecutor:
 
 
 class RowCache:
-    """Rows are numbered within the shard. Slot n lies where the arena would keep the shard's row n."""
+    """A write-back cache with clock eviction, for one shard.
+
+    Row numbers count from the start of the shard. Slot n uses the memory that the arena reserves for the shard's row n.
+    """
 
     def __init__(self, arena: Arena, held: Rows, share: float, lead_steps: int) -> None:
-        self._arena, self._held, self._parts = arena, held, arena.view(held)
-        self._slots, self._longest_window = min(math.ceil(share * len(held)), len(held)), max(lead_steps // 2, 1)
+        self._arena = arena
+        self._held = held
+        self._parts = arena.view(held)
+        self._slot_count = min(math.ceil(share * len(held)), len(held))
+        self._longest_window = max(lead_steps // 2, 1)
         self._slot_of = np.full(len(held), _ABSENT, np.int32)
-        # Mapped, so that only the slots in use have pages, and the cache can grow in place.
+        # This is a memory mapping, so that only the slots in use take pages and the cache can grow in place.
         self.slot_records = np.frombuffer(mmap.mmap(-1, 16 * len(held), mmap.MAP_PRIVATE), np.int32).reshape(-1, 4)
-        self.slot_records[: self._slots, _ROW] = _ABSENT
-        #: Held while the two threads might disagree on which row is where.
+        self.slot_records[: self._slot_count, _ROW] = _ABSENT
+        #: Keeps the training thread and the disk thread in agreement on which row is in which slot.
         self._lock = threading.Lock()
-        self._lookups, self._window, self._hand = 1, 1, 0
+        self._lookup_number = 1
+        self._window = 1
+        self._clock_hand = 0
+        #: The coming steps that have been announced and not yet prefetched, each with its rows.
         self._coming: deque[tuple[int, np.ndarray]] = deque()
-        #: Gives the step at which its window begins.
+        #: The newest prefetch. Its result is the first step of its window.
         self._fetching: Future[int] | None = None
         self._error: Exception | None = None
-        self.ids_seen = self.rows_read = 0
+        self.ids_seen = 0
+        self.rows_read = 0
 
     def expect(self, step: int, rows: np.ndarray) -> None:
+        """Announce the rows that a coming step will look up."""
         self._coming.append((step, rows))
 
     def look_ahead(self, step: int) -> None:
-        """Once training has entered the newest window, fetch the next."""
+        """Start to prefetch the next window, once training has reached the one that was prefetched last."""
         if self._fetching is None or (self._fetching.done() and self._fetching.result() <= step):
             self._fetching = self._submit(self._fetch_window, step) if self._coming else None
 
     def translate(self, ids: np.ndarray, slots: np.ndarray, changing: bool) -> None:
-        """Fill `slots` with where each id's row is. Those rows stay there until the next call."""
-        self._lookups, self.ids_seen = self._lookups % (2**31 - 1) + 1, self.ids_seen + len(ids)
+        """Fill `slots` with the slot of each id, and fetch the rows that are missing.
+
+        Those rows keep their slots until the next call. `changing` says that they are about to be updated.
+        """
+        self._lookup_number = self._lookup_number % (2**31 - 1) + 1
+        self.ids_seen += len(ids)
+        dirty = _DIRTY if changing else 0
         while True:
             with self._lock:
-                if not _translate(ids, slots, self._slot_of, self.slot_records, self._lookups, _DIRTY * changing):
-                    return
+                missing = _translate(ids, slots, self._slot_of, self.slot_records, self._lookup_number, dirty)
+            if not missing:
+                return
             self._submit(self._fetch_now, ids[slots < 0]).result()
 
     def slots_of(self, rows: np.ndarray) -> np.ndarray:
-        """Of rows that the last lookup used."""
+        """Return the slots of rows that the last lookup used."""
         return self._slot_of[rows]
 
     def read(self, rows: np.ndarray) -> dict[str, np.ndarray]:
-        """Copies of ascending rows, wherever they are. It leaves the cache as it is, and any thread may call it."""
+        """Return copies of these rows, whose numbers must ascend, from the cache or the disk.
+
+        This does not change the cache, and any thread may call it.
+        """
 
         def read() -> dict[str, np.ndarray]:
             slots = self._slot_of[rows]
             copies = {name: values[np.maximum(slots, 0)] for name, values in self._parts.items()}
             absent = np.flatnonzero(slots < 0)
-            self._arena.disk.exchange(self._held.table, read=Side(self._held.start + rows[absent], copies, absent))
+            self._arena.disk.exchange(
+                self._held.table, read=RowBuffers(self._held.start + rows[absent], copies, absent)
+            )
             return copies
 
         return self._submit(read).result()
 
     def write(self, rows: np.ndarray, parts: dict[str, np.ndarray]) -> None:
+        """Write these rows, whose numbers must ascend, to the disk and to the slots of those that are cached."""
+
         def write() -> None:
-            self._arena.disk.exchange(self._held.table, Side.of(self._held.start + rows, parts))
+            self._arena.disk.exchange(self._held.table, RowBuffers.of(self._held.start + rows, parts))
             cached = self._slot_of[rows] >= 0
             for name, values in parts.items():
                 self._parts[name][self._slot_of[rows[cached]]] = values[cached]
@@ -98,14 +129,20 @@ class RowCache:
         self._submit(write).result()
 
     def close(self) -> None:
-        """Leave every row on the disk, and give the memory back."""
+        """Write all changed rows back to the disk, and free the cache's memory."""
         self._coming.clear()
-        self._submit(lambda: self._arena.disk.exchange(self._held.table, self._dirty(np.arange(self._slots)))).result()
+
+        def write_back() -> None:
+            self._arena.disk.exchange(self._held.table, self._dirty_rows(np.arange(self._slot_count)))
+
+        self._submit(write_back).result()
         self._arena.drop_pages(self._held)
 
     def _submit(self, work: Callable[..., Result], *arguments: Any) -> Future[Result]:
+        """Run `work` on the disk thread. After one error, all later work raises that error too."""
+
         def guarded() -> Result:
-            if self._error:  # rows that were on their way out are lost, so nothing here can be trusted
+            if self._error:  # The rows that were being written back are lost, so the shard cannot be trusted.
                 raise self._error
             try:
                 return work(*arguments)
@@ -116,65 +153,83 @@ class RowCache:
         return _disk_thread().submit(guarded)
 
     def _fetch_window(self, now: int) -> int:
+        """Prefetch the rows of as many coming steps as fit in a window. Returns the first of those steps."""
         self._window += 1
-        steps, absent, room = list[int](), [np.empty(0, np.int64)], WINDOW_SHARE * self._slots
-        while len(steps) < self._longest_window and room > 0:
+        steps: list[int] = []
+        absent = [np.empty(0, np.int64)]
+        free_slots = WINDOW_SHARE * self._slot_count
+        while len(steps) < self._longest_window and free_slots > 0:
             try:
                 step, rows = self._coming.popleft()
             except IndexError:
                 break
             if step >= now:
                 with self._lock:
-                    found, count = _want(rows, self._slot_of, self.slot_records, self._window)
-                steps, room = [*steps, step], room - count
-                absent.append(found)
-        self._bring_in(np.sort(np.concatenate(absent)), needed=False)
+                    to_fetch, added = _add_to_window(rows, self._slot_of, self.slot_records, self._window)
+                steps.append(step)
+                free_slots -= added
+                absent.append(to_fetch)
+        self._load(np.sort(np.concatenate(absent)), for_lookup=False)
         return steps[0] if steps else now
 
     def _fetch_now(self, ids: np.ndarray) -> None:
+        """Fetch the rows that a lookup is waiting for."""
         rows = np.unique(ids)
-        with self._lock:  # a window may have brought some in since
-            _translate(rows, slots := np.empty_like(rows), self._slot_of, self.slot_records, self._lookups, 0)
-        self._bring_in(rows[slots < 0], needed=True)
+        slots = np.empty_like(rows)
+        with self._lock:  # A prefetch may have loaded some of them in the meantime.
+            _translate(rows, slots, self._slot_of, self.slot_records, self._lookup_number, 0)
+        self._load(rows[slots < 0], for_lookup=True)
 
-    def _bring_in(self, rows: np.ndarray, needed: bool) -> None:
-        """Rows that a lookup waits for may displace those of a window, or make the cache grow."""
+    def _load(self, rows: np.ndarray, for_lookup: bool) -> None:
+        """Read rows into the cache, and write back the changed rows that they evict.
+
+        Rows that a lookup is waiting for may evict prefetched rows, or make the cache grow. A prefetch loads only as
+        many rows as it finds slots for.
+        """
         with self._lock:
             self._slot_of[rows] = _ABSENT
-            spared = self._window + 1 if needed else self._window - 1
-            slots, self._hand = _evict(
+            first_kept_window = self._window + 1 if for_lookup else self._window - 1
+            slots, self._clock_hand = _evict(
                 len(rows),
                 self._slot_of,
-                self.slot_records[: self._slots],
-                self._hand,
-                self._lookups,
-                spared,
+                self.slot_records[: self._slot_count],
+                self._clock_hand,
+                self._lookup_number,
+                first_kept_window,
                 self._window,
             )
-        if needed and len(slots) < len(rows):
-            added = np.arange(self._slots, self._slots + len(rows) - len(slots))
-            slots, self._slots = np.concatenate([slots, added]), self._slots + len(added)
-        rows, leaving = rows[: len(slots)], self._dirty(slots)
-        aside = {name: values[leaving.places] for name, values in self._parts.items()}
-        arriving = Side(self._held.start + rows, self._parts, slots)
-        self._arena.disk.exchange(self._held.table, Side.of(leaving.rows, aside), arriving)
+        if for_lookup and len(slots) < len(rows):
+            added = np.arange(self._slot_count, self._slot_count + len(rows) - len(slots))
+            slots = np.concatenate([slots, added])
+            self._slot_count += len(added)
+        rows = rows[: len(slots)]
+        evicted = self._dirty_rows(slots)
+        # The evicted rows are copied first, since the same pass over the disk overwrites their slots.
+        copies = {name: values[evicted.places] for name, values in self._parts.items()}
+        arriving = RowBuffers(self._held.start + rows, self._parts, slots)
+        self._arena.disk.exchange(self._held.table, RowBuffers.of(evicted.rows, copies), arriving)
         self.rows_read += len(rows)
         with self._lock:
-            self.slot_records[slots] = 0, self._lookups * needed, self._window * (not needed), 0
-            self.slot_records[slots, _ROW], self._slot_of[rows] = rows, slots
+            used_by = self._lookup_number if for_lookup else 0
+            wanted_by = 0 if for_lookup else self._window
+            self.slot_records[slots] = 0, used_by, wanted_by, 0
+            self.slot_records[slots, _ROW] = rows
+            self._slot_of[rows] = slots
 
-    def _dirty(self, slots: np.ndarray) -> Side:
+    def _dirty_rows(self, slots: np.ndarray) -> RowBuffers:
+        """Return the rows in these slots that differ from the disk, in ascending order."""
         slots = slots[self.slot_records[slots, _STATE] & _DIRTY > 0]
         slots = slots[np.argsort(self.slot_records[slots, _ROW])]
-        return Side(self._held.start + self.slot_records[slots, _ROW].astype(np.int64), self._parts, slots)
+        return RowBuffers(self._held.start + self.slot_records[slots, _ROW].astype(np.int64), self._parts, slots)
 
 
 @numba.njit("i8(i8[::1], i8[::1], i4[::1], i4[:, ::1], i8, i8)", cache=True, nogil=True)
 def _translate(
     ids: np.ndarray, slots: np.ndarray, slot_of: np.ndarray, slot_records: np.ndarray, now: int, dirty: int
 ) -> int:
-    """Returns how many ids have no slot."""
-    for place in range(len(ids)):  # apart, so that the processor has many of these reads under way at once
+    """Fill `slots`, and record that lookup number `now` used them. Returns how many ids have no slot."""
+    # This is a loop of its own so that the processor can have many of these reads in flight at once.
+    for place in range(len(ids)):
         slots[place] = slot_of[np.uint64(ids[place])]
     absent = 0
     for slot in slots:
@@ -182,21 +237,27 @@ def _translate(
             absent += 1
             continue
         at = np.uint64(slot)
-        state, used = slot_records[at, _STATE], slot_records[at, _USED]
-        # A row's first use does not warm it: most that are fetched are never used again.
+        state = slot_records[at, _STATE]
+        used = slot_records[at, _USED]
+        # A row's first use does not raise its heat, because most rows that are fetched are never used again.
         slot_records[at, _STATE] = state + ((used != now) & (used > 0) & (state & _HEAT < _HEAT)) | dirty
         slot_records[at, _USED] = now
     return absent
 
 
 @numba.njit("Tuple((i8[::1], i8))(i4[::1], i4[::1], i4[:, ::1], i8)", cache=True, nogil=True)
-def _want(rows: np.ndarray, slot_of: np.ndarray, slot_records: np.ndarray, window: int) -> tuple[np.ndarray, int]:
-    """Keep rows for a window. Returns those that it must fetch, and how many rows it has gained in all."""
-    absent, count, kept = np.empty(len(rows), np.int64), 0, 0
+def _add_to_window(
+    rows: np.ndarray, slot_of: np.ndarray, slot_records: np.ndarray, window: int
+) -> tuple[np.ndarray, int]:
+    """Reserve rows for a window. Returns the rows to fetch, and how many rows, cached or not, are new to the window."""
+    absent = np.empty(len(rows), np.int64)
+    count = 0
+    kept = 0
     for row in rows:
         slot = slot_of[row]
         if slot == _ABSENT:
-            slot_of[row], absent[count] = _LISTED, row
+            slot_of[row] = _LISTED
+            absent[count] = row
             count += 1
         elif slot >= 0:
             kept += slot_records[slot, _WANTED] != window
@@ -206,25 +267,29 @@ def _want(rows: np.ndarray, slot_of: np.ndarray, slot_records: np.ndarray, windo
 
 @numba.njit("Tuple((i8[::1], i8))(i8, i4[::1], i4[:, ::1], i8, i8, i8, i8)", cache=True, nogil=True)
 def _evict(
-    count: int, slot_of: np.ndarray, slot_records: np.ndarray, hand: int, now: int, spared: int, window: int
+    count: int, slot_of: np.ndarray, slot_records: np.ndarray, hand: int, now: int, first_kept_window: int, window: int
 ) -> tuple[np.ndarray, int]:
-    """Free up to `count` slots, by a clock whose hand cools each slot that it passes. Returns the hand too.
+    """Free up to `count` slots with the clock algorithm. Returns those slots and the new position of the hand.
 
-    Never those of the present lookup, nor those of windows from `spared` on; those of other live windows last.
+    The hand lowers the heat of each slot that it passes, and takes a slot that has none left. It never takes a slot
+    that the lookup `now` uses, or that a window from `first_kept_window` on needs. Slots that the current or the
+    previous window needs are otherwise taken only in the last pass.
     """
-    slots, found = np.empty(count, np.int64), 0
-    for turn in range((_HEAT + 2) * len(slot_records)):
+    slots = np.empty(count, np.int64)
+    found = 0
+    for visit in range((_HEAT + 2) * len(slot_records)):
         if found == count:
             break
         hand = hand + 1 if hand + 1 < len(slot_records) else 0
-        limit = spared if turn >= (_HEAT + 1) * len(slot_records) else window - 1
+        limit = first_kept_window if visit >= (_HEAT + 1) * len(slot_records) else window - 1
         if slot_records[hand, _USED] == now or slot_records[hand, _WANTED] >= max(limit, 1):
             continue
-        if slot_records[hand, _STATE] & _HEAT and turn < (_HEAT + 1) * len(slot_records):
+        if slot_records[hand, _STATE] & _HEAT and visit < (_HEAT + 1) * len(slot_records):
             slot_records[hand, _STATE] -= 1
             continue
         if slot_records[hand, _ROW] >= 0:
             slot_of[slot_records[hand, _ROW]] = _ABSENT
-        slots[found], slot_records[hand, _USED] = hand, now
+        slots[found] = hand
+        slot_records[hand, _USED] = now
         found += 1
     return slots[:found], hand
