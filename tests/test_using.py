@@ -191,7 +191,7 @@ def test_an_export_goes_into_plain_torchrec_and_into_torchs_own_checkpoints(plai
         ("dense.safetensors", b"torn", "does not suit the model"),
         ("shardwise.json", b"{", "is damaged"),
         ("shardwise.json", b'{"version": 2}', "has a newer format"),
-        ("shardwise.json", None, "is no export"),
+        ("shardwise.json", None, "is not an export"),
     ],
 )
 def test_a_damaged_export_is_named(plain, tmp_path, file, content, message):

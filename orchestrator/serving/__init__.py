@@ -1,1 +1,1 @@
-"""Using a trained model. Nothing here needs Ray."""
+"""Uses a trained model: exports it, loads an export, and scores data. Nothing in this package needs Ray."""

@@ -1,4 +1,4 @@
-"""A checkpoint as one whole model: safetensors files, and how raw ids become rows."""
+"""Writes a checkpoint as an export: one unsharded model in safetensors files, with how raw ids map to rows."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -28,6 +28,8 @@ _CHUNK_BYTES = 2**26
 def with_checkpoint(
     store: Store, choice: Choice, warn: Callable[[str], None], use: Callable[[Manifest], None]
 ) -> Manifest:
+    """Calls `use` with the chosen checkpoint and returns its manifest. `History.use` may retry with another one."""
+
     def used(manifest: Manifest) -> Manifest:
         use(manifest)
         return manifest
@@ -42,7 +44,7 @@ def export(
     warn: Callable[[str], None] = print,
     finish: Callable[[Path], None] = lambda _: None,
 ) -> Manifest:
-    """Writes the whole export, or nothing. `finish` may change the files before they take their place."""
+    """Writes the whole export or nothing. `finish` may change the staged files before they are moved to `folder`."""
     with staged_export(folder) as staged:
         target = FolderStore(staged)
         manifest = with_checkpoint(store, choice, warn, lambda manifest: write_export(store, manifest, target))
@@ -53,7 +55,10 @@ def export(
 def write_export(
     store: Store, manifest: Manifest, target: Store, bits: int | None = None, unquantized: FolderStore | None = None
 ) -> None:
-    """Writes an export to `target`, and in the same pass over the checkpoint one without `bits` to `unquantized`."""
+    """Writes an export to `target`, with the tables quantized to `bits` if that is given.
+
+    If `unquantized` is given, the same pass over the checkpoint writes a second, unquantized export there.
+    """
     described = describe(manifest)
     files = []
 
@@ -91,7 +96,7 @@ def write_export(
 def _table_chunks(
     store: Store, manifest: Manifest, table: TableSpec, bits: int | None, trained: TrainedRows, copy: BinaryIO | None
 ) -> Iterator[bytes | memoryview]:
-    """Yields a table's file. On the way its weights also go to `trained`, and unquantized to the file `copy`."""
+    """Yields the bytes of a table's file. It also passes the weights to `trained`, and unquantized to `copy`."""
     yield _table_header(table, bits)
     if copy is not None:
         copy.write(_table_header(table, None))
@@ -119,17 +124,23 @@ def file_kind(rows: int | None) -> str:
 
 
 def describe(manifest: Manifest) -> dict[str, Any]:
-    """Returns the description of an unquantized export, except for what only writing its files shows."""
+    """Returns the `shardwise.json` of an unquantized export, without the fields that `write_export` adds."""
     job = manifest.origin.job
     use = job.model.use if manifest.origin.model_source is None else f"./model.py:{job.model.use.split(':')[-1]}"
-    # All that says how to read data and what the model is, and nothing about where or how it was trained.
-    of_training = {"init", "optimizer", "storage", "cache_fraction", "sharding", "ids_per_sample"}
-    dropped: Any = {"data": {"train", "eval", "eval_fraction"}, "tables": {"__all__": of_training}}
+    # The export keeps the settings that define the model and its input, and drops where and how it was trained.
+    training_only = {"init", "optimizer", "storage", "cache_fraction", "sharding", "ids_per_sample"}
+    dropped: Any = {"data": {"train", "eval", "eval_fraction"}, "tables": {"__all__": training_only}}
     kept: Any = {"data": True, "embedding_dim": True, "tables": True, "precision": {"tables", "dense"}}
     kept |= {"evaluation": {"user_column"}, "behavior_version": True}
     described = job.model_dump(mode="json", include=kept, exclude=dropped, exclude_none=True)
     if manifest.origin.text:
         described["data"]["text"] = manifest.origin.text.model_dump(mode="json", exclude_none=True)
+    tables = {}
+    for number, (name, table) in enumerate(job.tables.items()):
+        entry = {"rows": table.rows, "dim": job.dim_of(name), "ids": table.ids, "file": f"table-{number}.safetensors"}
+        if table.ids == "exact":
+            entry["vocabulary"] = f"ids-{number}.arrow"
+        tables[name] = entry
     return {
         "version": VERSION,
         "step": manifest.step,
@@ -138,9 +149,5 @@ def describe(manifest: Manifest) -> dict[str, Any]:
         "job": described | {"model": {"use": use, "args": job.model.args}},
         "statistics": manifest.origin.statistics or {},
         "hash": "row = XXH64(the id's text in UTF-8, seed 0) mod rows",
-        "tables": {
-            name: {"rows": table.rows, "dim": job.dim_of(name), "ids": table.ids, "file": f"table-{number}.safetensors"}
-            | ({"vocabulary": f"ids-{number}.arrow"} if table.ids == "exact" else {})
-            for number, (name, table) in enumerate(job.tables.items())
-        },
+        "tables": tables,
     }

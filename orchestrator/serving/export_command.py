@@ -1,4 +1,4 @@
-"""`shardwise export` in each of its forms, with what quantizing saves and costs."""
+"""Implements `shardwise export` for each format, and measures the size that quantizing saves and the quality lost."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -17,25 +17,26 @@ from orchestrator.serving.stored_code import check_visible_source
 from orchestrator.store import FolderStore, Store
 
 
-def ship(
+def run_export(
     store: Store,
     folder: Path,
     choice: Choice,
     precision: str | None,
     data: str | None,
-    form: str,
+    file_format: str,
     warn: Callable[[str], None],
 ) -> dict[str, Any]:
-    if precision not in (None, *quantize.BITS) or form not in ("safetensors", "dcp"):
+    """Writes the export. Returns its `step` and `bytes`, and for a quantized one also what quantizing changed."""
+    if precision not in (None, *quantize.BITS) or file_format not in ("safetensors", "dcp"):
         raise UserError("An export is quantized to int8 or int4, and its format is safetensors or dcp.")
     if data and not precision:
         raise UserError("--eval measures what --quantize costs. Give both, or use `shardwise eval`.")
-    if precision and form == "dcp":
+    if precision and file_format == "dcp":
         raise UserError("--quantize goes only with safetensors. Leave out --format.")
     if precision:
         manifest, cost = _export_quantized(store, folder, choice, quantize.BITS[precision], data, warn)
     else:
-        manifest = export(store, folder, choice, warn, finish=_as_dcp if form == "dcp" else lambda _: None)
+        manifest = export(store, folder, choice, warn, finish=_as_dcp if file_format == "dcp" else lambda _: None)
         cost = {}
     if choice == NEWEST and manifest.eval_state and manifest.eval_state.best_step != manifest.step:
         warn(f"This is the newest checkpoint. Step {manifest.eval_state.best_step:,} was evaluated better: use --best.")
@@ -55,7 +56,7 @@ def _size_bytes(folder: Path) -> int:
 def _export_quantized(
     store: Store, folder: Path, choice: Choice, bits: int, data: str | None, warn: Callable[[str], None]
 ) -> tuple[Manifest, dict[str, Any]]:
-    """Returns the checkpoint, and what quantizing saved and cost. One pass writes an unquantized copy to compare."""
+    """Returns the manifest, and the size and metrics with and without quantizing, which a temporary copy provides."""
     from orchestrator.serving.temporary_export import scratch_store
 
     check_builds("cpu")
@@ -101,6 +102,7 @@ def _evaluation_data(origin: Origin, given: str | None) -> tuple[str, int] | Non
 def _compare(
     folder: Path, unquantized: FolderStore | None, data: tuple[str, int] | None, warn: Callable[[str], None]
 ) -> dict[str, Any]:
+    """Evaluates the quantized and the unquantized export on the same data."""
     from orchestrator.serving.scoring import Scoring
 
     if data is None or unquantized is None:
@@ -108,6 +110,6 @@ def _compare(
     files, first_row = data
     return {
         "metrics": Scoring(str(folder), warn).evaluate(files, first_row=first_row),
-        # It has the same code and the same data, so it would only repeat the warnings.
+        # The copy has the same code and the same data, so it would only repeat the warnings.
         "unquantized_metrics": Scoring(unquantized.location, lambda _: None).evaluate(files, first_row=first_row),
     }

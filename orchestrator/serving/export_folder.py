@@ -1,4 +1,4 @@
-"""Put a new export in its folder, without losing the earlier one or touching any other file."""
+"""Moves a new export into its folder, without losing the earlier one or touching any other file."""
 
 import json
 import shutil
@@ -13,7 +13,7 @@ from orchestrator.store.temporary import clear_abandoned, temporary_folder
 
 #: A folder that has this file holds a whole export. So it is the first to leave a folder and the last to enter one.
 DESCRIPTION = "shardwise.json"
-#: A temporary folder inside the export's, which holds `new` and `earlier` while they change places.
+#: Names a temporary folder inside the export's folder. It holds the `new` and the `earlier` export during a swap.
 _SWAP_PREFIX = ".shardwise-swap-"
 
 
@@ -35,7 +35,10 @@ def staged_export(folder: Path) -> Iterator[Path]:
 
 
 def _swap(staged: Path, folder: Path) -> None:
-    """The files move and the folder stays, since it may be a mount point or a process's working folder."""
+    """Replaces the export in `folder` file by file.
+
+    The folder itself is not replaced, since it may be a mount point or a process's working directory.
+    """
     with temporary_folder(folder, _SWAP_PREFIX, _undo_unfinished_swap) as swap:
         new = swap / "new"
         earlier = swap / "earlier"
@@ -48,7 +51,7 @@ def _swap(staged: Path, folder: Path) -> None:
 
 
 def _undo_unfinished_swap(swap: Path) -> None:
-    """Brings the earlier export back if the swap failed or was killed half way. This can itself be cut and repeated."""
+    """Restores the earlier export if a swap failed or was killed halfway. It is safe to interrupt and repeat."""
     folder = swap.parent
     new = swap / "new"
     earlier = swap / "earlier"
@@ -60,7 +63,7 @@ def _undo_unfinished_swap(swap: Path) -> None:
 
 
 def _move(names: Collection[str], source: Path, target: Path, description_first: bool = False) -> None:
-    """Moves those of the named files that exist. The description goes last, unless it is to go first."""
+    """Moves those of the named files that exist. The description moves last, or first with `description_first`."""
     present = [path for path in source.iterdir() if path.name in names]
     for path in sorted(present, key=lambda path: path.name == DESCRIPTION, reverse=description_first):
         path.rename(target / path.name)
@@ -78,7 +81,7 @@ def _listed_files(folder: Path) -> set[str]:
 
 
 def _check_replaceable(folder: Path, ignored: Path | None = None) -> None:
-    """Whatever an earlier export does not list is the user's."""
+    """Refuses a folder that holds anything but the files an earlier export lists, since the rest is the user's."""
     if not folder.exists():
         return
     if not folder.is_dir():

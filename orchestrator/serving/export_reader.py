@@ -1,4 +1,4 @@
-"""An export as it lies in its folder. Opening it imports no torch, and runs none of its code."""
+"""Reads an export's files. Opening an export does not import torch, and runs none of the export's code."""
 
 import json
 import os
@@ -26,6 +26,8 @@ from orchestrator.store import open_store, read_optional
 
 
 class ExportReader:
+    """Checks an export's description and gives access to its job, its input layout and its tables."""
+
     def __init__(self, location: str, planned: dict[str, Any] | None = None) -> None:
         """`planned` is the description of an export that is yet to be written to `location`."""
         self.store = open_store(location)
@@ -49,7 +51,7 @@ class ExportReader:
 
     def _read_description(self, location: str) -> Any:
         if (text := read_optional(self.store, DESCRIPTION)) is None:
-            raise UserError(f"{location} is no export: it has no {DESCRIPTION}. Make one with `shardwise export`.")
+            raise UserError(f"{location} is not an export: it has no {DESCRIPTION}. Make one with `shardwise export`.")
         described = json.loads(text)
         if described["version"] > VERSION:
             raise UserError(f"{location} has a newer format than this Shardwise reads. Use the one that wrote it.")
@@ -73,37 +75,46 @@ class ExportReader:
         return bitmaps
 
     def weights(self, table: str) -> "Weights":
-        job, dim = self.job, self.job.dim_of(table)
-        dtype = "uint8" if self.bits else "float16" if job.precision_of(table) == "fp16" else "float32"
-        shape = job.rows_of(table), quantize.row_bytes(dim, self.bits) if self.bits else dim
+        dim = self.job.dim_of(table)
+        if self.bits:
+            dtype = "uint8"
+            width = quantize.row_bytes(dim, self.bits)
+        else:
+            dtype = "float16" if self.job.precision_of(table) == "fp16" else "float32"
+            width = dim
+        shape = self.job.rows_of(table), width
         return Weights(self.store.local_path(self._files[table]), shape, np.dtype(dtype), dim, self.bits)
 
 
 class Weights:
-    """A table's file. Rows are read as they are needed, which keeps none of it in this process, unless it is `held`."""
+    """One table's file. Rows are read on demand and take no memory here, unless `load_into_memory` is called."""
 
     def __init__(self, path: Path, shape: tuple[int, int], dtype: np.dtype, dim: int, bits: int | None) -> None:
-        self._shape, self._dtype, self._dim, self._bits = shape, dtype, dim, bits
-        self._descriptor = os.open(path, os.O_RDONLY)  # so that a new export in its place changes nothing here
+        self._shape = shape
+        self._dtype = dtype
+        self._dim = dim
+        self._bits = bits
+        # The file stays open, so this object keeps reading the same weights even if a new export replaces it.
+        self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
         self._start = 8 + int.from_bytes(os.pread(self._descriptor, 8, 0), "little")
         self.size_bytes = shape[0] * shape[1] * dtype.itemsize
         if os.fstat(self._descriptor).st_size != self._start + self.size_bytes:
             raise _wrong_size(path)
-        self._held: np.ndarray | None = None
+        self._in_memory: np.ndarray | None = None
 
     def mapped(self) -> np.ndarray:
         return np.memmap(f"/proc/self/fd/{self._descriptor}", self._dtype, "c", self._start, self._shape)
 
-    def hold(self) -> None:
-        self._held = self._stored(np.arange(self._shape[0]))
+    def load_into_memory(self) -> None:
+        self._in_memory = self._read(np.arange(self._shape[0]))
 
     def rows(self, numbers: np.ndarray) -> np.ndarray:
-        """As float32."""
-        stored = self._stored(numbers) if self._held is None else self._held[numbers]
+        """Returns the rows with these numbers as float32."""
+        stored = self._read(numbers) if self._in_memory is None else self._in_memory[numbers]
         return quantize.restored(stored, self._dim, self._bits) if self._bits else stored.astype(np.float32, copy=False)
 
-    def _stored(self, numbers: np.ndarray) -> np.ndarray:
+    def _read(self, numbers: np.ndarray) -> np.ndarray:
         stored = np.empty((len(numbers), self._shape[1]), self._dtype)
         _read_rows(self._descriptor, self._start, numbers, stored.view(np.uint8))
         return stored
@@ -115,7 +126,7 @@ def _wrong_size(path: Path) -> UserError:
 
 @numba.njit(types.void(types.intc, types.int64, types.int64[::1], types.uint8[:, ::1]), cache=True, nogil=True)
 def _read_rows(descriptor: int, start: int, numbers: np.ndarray, rows: np.ndarray) -> None:
-    """Neighbours share a read."""
+    """Reads the rows with these numbers into `rows`, with one read for each run of consecutive numbers."""
     first = 0
     for place in range(1, len(numbers) + 1):
         if place == len(numbers) or numbers[place] != numbers[place - 1] + 1:

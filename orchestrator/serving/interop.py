@@ -1,4 +1,4 @@
-"""Ways out of Shardwise: to TorchRec's plain modules, and to torch.distributed.checkpoint."""
+"""Converts an export for use outside Shardwise: to plain TorchRec modules, or to torch.distributed.checkpoint."""
 
 import functools
 import inspect
@@ -24,7 +24,7 @@ _CHUNK_ROWS = 2**16
 
 
 def collection_of(job: Job, weights: Mapping[str, Weights]) -> Any:
-    """Returns a collection that, given `features_of` some rows, pools them as the job does."""
+    """Returns an EmbeddingBagCollection that pools the ids from `features_of` in the same way as the job."""
     if job.sequences:
         raise UserError(
             f"Column {next(iter(job.sequences))} is a sequence (pooling: none), and an EmbeddingBagCollection can only "
@@ -38,7 +38,7 @@ def collection_of(job: Job, weights: Mapping[str, Weights]) -> Any:
     configs = []
     for table in job.tables:
         columns = job.columns_of(table)
-        # torch's bags take weights only for a sum, so a weighted collection has its means in the weights.
+        # torch's EmbeddingBag takes weights only when it sums, so a weighted collection folds means into the weights.
         is_mean = not weighted and job.columns[columns[0]].pooling == "mean"
         config = EmbeddingBagConfig(
             name=names[table],
@@ -69,7 +69,10 @@ def features_of(job: Job, batch: Batch, position_weights: Mapping[str, np.ndarra
 
 
 def _needs_weights(job: Job) -> bool:
-    """A collection pools each table in one way. Whatever else the job asks for becomes a weight for each id."""
+    """Tells whether the collection must be weighted.
+
+    A collection has one pooling mode for each table, so anything else that the job asks for becomes a weight per id.
+    """
     if any(column.weights or column.position_weights for column in job.columns.values()):
         return True
     poolings = ({job.columns[column].pooling for column in job.columns_of(table)} for table in job.tables)
@@ -77,7 +80,7 @@ def _needs_weights(job: Job) -> bool:
 
 
 def _id_weights(job: Job, batch: Batch, position_weights: Mapping[str, np.ndarray]) -> np.ndarray:
-    """Returns the factor of each id in its bag's sum: its own weight, its position's, and one over a mean's count."""
+    """Returns each id's own weight times its position's weight, divided by the bag's length if the bag is a mean."""
     by_column = []
     given = batch.id_weights
     for (name, column), lengths in zip(job.columns.items(), batch.lengths, strict=True):
@@ -96,7 +99,7 @@ def _id_weights(job: Job, batch: Batch, position_weights: Mapping[str, np.ndarra
 
 
 def _module_names(job: Job) -> dict[str, str]:
-    """Returns each table's name in a collection, where it may hold no dot and be no attribute, such as `items`."""
+    """Returns each table's name in a collection. A ModuleDict allows no dot, and no attribute's name like `items`."""
     reserved = set(dir(torch.nn.ModuleDict()))
     names = {table: table for table in job.tables if "." not in table and table not in reserved}
     for table in job.tables:
@@ -138,12 +141,12 @@ def _require_autocast(_: torch.nn.Module, args: tuple[Any, ...]) -> None:
 
 
 def to_distributed_checkpoint(folder: Path) -> None:
-    """In place of an export's safetensors files, under the same names. Tables are mapped, not loaded."""
+    """Replaces an export's safetensors files, keeping the tensors' names. Tables are memory-mapped, not loaded."""
     import torch.distributed.checkpoint as dcp
 
-    bundle = ExportReader(str(folder))
-    state = {f"tables.{name}.weight": torch.from_numpy(bundle.weights(name).mapped()) for name in bundle.job.tables}
-    with warnings.catch_warnings(action="ignore"):  # that there is no process group
+    reader = ExportReader(str(folder))
+    state = {f"tables.{name}.weight": torch.from_numpy(reader.weights(name).mapped()) for name in reader.job.tables}
+    with warnings.catch_warnings(action="ignore"):  # torch warns that there is no process group.
         dcp.save(state | safetensors.torch.load_file(folder / "dense.safetensors"), checkpoint_id=folder, no_dist=True)
     for file in folder.glob("*.safetensors"):
         file.unlink()

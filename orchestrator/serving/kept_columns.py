@@ -1,4 +1,4 @@
-"""The columns that `predict --keep` passes through, whose values must come out as they went in."""
+"""Handles the columns that `predict --keep` copies to the output, whose values must not change on the way."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -61,11 +61,11 @@ def common_schema(schemas: Iterable[pa.Schema]) -> pa.Schema:
 
 
 def cast_exactly(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    """Arrow checks each value, such as an unsigned integer that is too large for a signed type."""
+    """Casts a table, and refuses any value that would change, such as an unsigned integer too large for int64."""
     columns = []
     for field in schema:
         column = table[field.name]
-        with _refusing(field.name, column.type, field.type):
+        with _refuse_on_arrow_error(field.name, column.type, field.type):
             columns.append(column if column.type == field.type else column.cast(field.type))
     return pa.table(columns, schema)
 
@@ -74,8 +74,8 @@ def _common_type(name: str, first: pa.DataType, second: pa.DataType) -> pa.DataT
     if first == second:
         return first
     if not _same_family(first, second):
-        raise _differs(name, first, second)
-    with _refusing(name, first, second):
+        raise _type_conflict(name, first, second)
+    with _refuse_on_arrow_error(name, first, second):
         schemas = [pa.schema({name: first}), pa.schema({name: second})]
         return pa.unify_schemas(schemas, promote_options="permissive").field(name).type
 
@@ -92,14 +92,14 @@ def _same_family(first: pa.DataType, second: pa.DataType) -> bool:
 
 
 @contextmanager
-def _refusing(name: str, first: pa.DataType, second: pa.DataType) -> Iterator[None]:
+def _refuse_on_arrow_error(name: str, first: pa.DataType, second: pa.DataType) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowTypeError, pa.ArrowInvalid, pa.ArrowNotImplementedError):
-        raise _differs(name, first, second) from None
+        raise _type_conflict(name, first, second) from None
 
 
-def _differs(name: str, first: pa.DataType, second: pa.DataType) -> UserError:
+def _type_conflict(name: str, first: pa.DataType, second: pa.DataType) -> UserError:
     return UserError(
         f"--keep {name}: it is {first} in some files and {second} in others, and one column cannot hold both "
         "unchanged. Predict on each kind of file separately."

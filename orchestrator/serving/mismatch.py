@@ -1,4 +1,4 @@
-"""Signs that the data to score does not match what a model was trained on."""
+"""Detects and warns of signs that the data to score does not match the data that the model was trained on."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -26,7 +26,7 @@ class IdCounts:
     unknown: Counter[str] = field(default_factory=Counter)
 
     def add(self, layout: Layout, bags: Sequence[Bags], trained_rows: Mapping[str, np.ndarray]) -> None:
-        """A column is not counted if its table is not exact and has no bitmap in `trained_rows`."""
+        """Counts the ids in `bags`. It skips a column whose table is not exact and has no bitmap in `trained_rows`."""
         for column, column_bags in zip(layout.id_columns, bags, strict=True):
             rows = column_bags.rows[column_bags.offsets[0] : column_bags.offsets[-1]]
             if column.ids == "exact":
@@ -49,7 +49,10 @@ class IdCounts:
 
 
 def show_shares(shares: Mapping[str, float | None]) -> str:
-    return ", ".join(f"{name} {'not measured' if share is None else f'{share:.1%}'}" for name, share in shares.items())
+    shown = []
+    for name, share in shares.items():
+        shown.append(f"{name} not measured" if share is None else f"{name} {share:.1%}")
+    return ", ".join(shown)
 
 
 def warn_of_unknown_ids(shares: Mapping[str, float | None], warn: Callable[[str], None]) -> None:
@@ -61,14 +64,14 @@ def warn_of_unknown_ids(shares: Mapping[str, float | None], warn: Callable[[str]
         )
 
 
-def warn_of_file_kind(bundle: ExportReader, files: Sequence[DataFile], warn: Callable[[str], None]) -> None:
-    """Under behavior version 1, one id may get different rows from text and from Parquet."""
-    if bundle.job.behavior_version != 1 or not bundle.trained_on:
+def warn_of_file_kind(reader: ExportReader, files: Sequence[DataFile], warn: Callable[[str], None]) -> None:
+    """Warns of a file of another kind than in training: behavior version 1 maps text and Parquet ids differently."""
+    if reader.job.behavior_version != 1 or not reader.trained_on:
         return
-    other = next((file for file in files if file_kind(file.rows) not in bundle.trained_on), None)
+    other = next((file for file in files if file_kind(file.rows) not in reader.trained_on), None)
     if other is not None:
         warn(
-            f"Warning: this model was trained on {bundle.trained_on[0]} files, and {other.path} is "
+            f"Warning: this model was trained on {reader.trained_on[0]} files, and {other.path} is "
             f"{file_kind(other.rows)}. Its behavior_version is 1, which reads ids such as 10.0, True and missing "
-            f"markers differently in the two. Score {bundle.trained_on[0]} files, or train a new model."
+            f"markers differently in the two. Score {reader.trained_on[0]} files, or train a new model."
         )

@@ -1,4 +1,4 @@
-"""An export as a model that scores raw rows. It needs torch, and neither Ray nor TorchRec."""
+"""Loads an export as a model that scores raw rows. Scoring needs torch, but neither Ray nor TorchRec."""
 
 import os
 import random
@@ -36,45 +36,49 @@ _BATCH = 2048
 
 
 class Model:
-    """Tables are held in memory, smallest first, up to `memory_bytes`. The rows of the others are read as needed."""
+    """A trained model, loaded from an export.
+
+    Tables are loaded into memory, smallest first, up to `memory_bytes`. The rows of the others are read on demand.
+    """
 
     @names_arguments
     def __init__(self, folder: str | os.PathLike[str], memory_bytes: int = 2**28, *, announce: bool = True) -> None:
-        """With `announce`, it says on standard error whose code it runs, unless the model is a built-in one."""
-        self._bundle = bundle = ExportReader(os.fspath(folder))
-        self.job, self._weights = bundle.job, {name: bundle.weights(name) for name in bundle.job.tables}
+        """With `announce`, this prints to standard error which model code it runs, unless the model is built in."""
+        self._reader = reader = ExportReader(os.fspath(folder))
+        self.job = reader.job
+        self._weights = {name: reader.weights(name) for name in reader.job.tables}
         for weights in sorted(self._weights.values(), key=lambda weights: weights.size_bytes):
-            if (memory_bytes := memory_bytes - weights.size_bytes) >= 0:
-                weights.hold()
-        source = read_optional(bundle.store, MODEL_FILE)
-        if announce and (notice := code_notice(bundle.store.location, self.job, source is not None)):
+            memory_bytes -= weights.size_bytes
+            if memory_bytes >= 0:
+                weights.load_into_memory()
+        source = read_optional(reader.store, MODEL_FILE)
+        if announce and (notice := code_notice(reader.store.location, self.job, source is not None)):
             warn(notice)
-        with _own_random_numbers():
-            self._head = RankingTask(
-                self.job, build_model(self.job, model_class(self.job, None if source is None else source.decode()))
-            )
+        with _preserve_random_state():
+            dense_class = model_class(self.job, None if source is None else source.decode())
+            self._task = RankingTask(self.job, build_model(self.job, dense_class))
         try:
-            self._head.load_state_dict(safetensors.torch.load(bundle.store.get("dense.safetensors")))
+            self._task.load_state_dict(safetensors.torch.load(reader.store.get("dense.safetensors")))
         except (RuntimeError, safetensors.SafetensorError) as error:
             raise UserError(
-                f"{bundle.store.location}/dense.safetensors does not suit the model's code.\n{error}"
+                f"{reader.store.location}/dense.safetensors does not suit the model's code.\n{error}"
             ) from None
-        speed_up(self._head.eval())
-        #: The part above the tables, as a plain module.
-        self.dense: torch.nn.Module = self._head.dense
-        self._layout = bundle.layout.without_labels()
+        speed_up(self._task.eval())
+        #: The dense part of the model, which is all but the embedding tables, as a plain torch module.
+        self.dense: torch.nn.Module = self._task.dense
+        self._layout = reader.layout.without_labels()
         for column in self._layout.id_columns:
-            if isinstance(column.vocabulary, Vocabulary):  # open it now, before a new export can take its place
+            if isinstance(column.vocabulary, Vocabulary):  # Open it now, before a new export can replace the file.
                 _ = column.vocabulary.entries
         self._checks_dense_calls = False
 
     @property
     def columns(self) -> list[str]:
-        """Those that `predict` needs."""
+        """The names of the input columns that `predict` needs."""
         return self._layout.columns
 
     def predict(self, rows: Any) -> np.ndarray:
-        """Probabilities, or values for a regression: one a row, or [row, label] with several labels.
+        """Returns probabilities, or values for a regression. The shape is [rows], or [rows, labels] for several.
 
         `rows` is a list of dicts, a dict of columns, a pyarrow table or a pandas frame.
         """
@@ -82,35 +86,58 @@ class Model:
         return found[:, 0] if found.shape[1] == 1 else found
 
     def predictions(self, floats: np.ndarray, bags: Sequence[Bags]) -> np.ndarray:
+        """Returns the predictions for decoded rows, with the shape [rows, labels]."""
         parts = [self.logits(batch) for batch in self.batches(self._layout, floats, bags)]
         logits = np.concatenate([np.empty((0, len(self.job.data.label)), np.float32), *parts])
         binary = [label.type == "binary" for label in self.job.data.label]
         return np.where(binary, probabilities(logits), logits)
 
     def batches(self, layout: Layout, floats: np.ndarray, bags: Sequence[Bags], size: int = _BATCH) -> Iterator[Batch]:
+        """Splits decoded rows into batches. `floats` is [columns, rows], and `bags` has each id column's ids."""
         for start in range(0, floats.shape[1], size):
-            offsets = [one.offsets[start : start + size + 1] for one in bags]
-            spans = [(one, slice(own[0], own[-1])) for one, own in zip(bags, offsets, strict=True)]
-            ids = np.concatenate([one.rows[span] for one, span in spans], dtype=np.int64)
-            weights = [one.weights[span] for one, span in spans if one.weights is not None]
-            inputs = np.diff(offsets).astype(np.int32), ids, np.concatenate([np.empty(0, np.float32), *weights])
-            words = floats[:, start : start + size].T
-            yield as_batch(layout, self.job.data, self._bundle.statistics, words, *inputs, len(words))
+            lengths = []
+            ids = []
+            id_weights = [np.empty(0, np.float32)]
+            for column in bags:
+                offsets = column.offsets[start : start + size + 1]
+                span = slice(offsets[0], offsets[-1])
+                lengths.append(np.diff(offsets))
+                ids.append(column.rows[span])
+                if column.weights is not None:
+                    id_weights.append(column.weights[span])
+            batch_floats = floats[:, start : start + size].T
+            yield as_batch(
+                layout,
+                self.job.data,
+                self._reader.statistics,
+                batch_floats,
+                np.array(lengths, np.int32),
+                np.concatenate(ids, dtype=np.int64),
+                np.concatenate(id_weights),
+                len(batch_floats),
+            )
 
     @torch.no_grad()
     def logits(self, batch: Batch) -> np.ndarray:
-        looked_up, ids_at, weights_at = {}, 0, 0
+        """Looks up and sums each column's embeddings, and runs the dense model on them."""
+        looked_up = {}
+        ids_at = 0
+        weights_at = 0
         for (name, column), lengths in zip(self.job.columns.items(), batch.lengths, strict=True):
-            count, samples = int(lengths.sum()), np.repeat(np.arange(len(lengths)), lengths)
-            numbers, places = np.unique(batch.ids[ids_at : (ids_at := ids_at + count)], return_inverse=True)
+            count = int(lengths.sum())
+            numbers, places = np.unique(batch.ids[ids_at : ids_at + count], return_inverse=True)
+            ids_at += count
             values = torch.from_numpy(self._weights[column.table].rows(numbers))[places]
             if column.weights:
-                values *= torch.from_numpy(batch.id_weights[weights_at : (weights_at := weights_at + count), None])
+                values *= torch.from_numpy(batch.id_weights[weights_at : weights_at + count, None])
+                weights_at += count
+            # A positional column has a sum for each position in a sample's bag, and any other has one for each sample.
+            samples = np.repeat(np.arange(len(lengths)), lengths)
             positions = np.arange(count) - (np.cumsum(lengths) - lengths)[samples] if column.positional else 0
             sums = torch.zeros(len(lengths) * column.features, values.shape[1])
             sums.index_add_(0, torch.from_numpy(samples * column.features + positions), values)
             looked_up[name] = sums.view(len(lengths), column.features, -1) if column.positional else sums
-        return self._head(torch.from_numpy(batch.dense), looked_up, torch.from_numpy(batch.lengths)).numpy()
+        return self._task(torch.from_numpy(batch.dense), looked_up, torch.from_numpy(batch.lengths)).numpy()
 
     def embedding_bag_collection(self) -> "EmbeddingBagCollection":
         """Returns all tables, in memory and in float32, as a plain TorchRec module whose features are the columns.
@@ -126,7 +153,7 @@ class Model:
         return collection
 
     def features(self, rows: Any) -> "tuple[Tensor, KeyedJaggedTensor]":
-        """Raw rows as the dense input of `dense`, and the ids for `embedding_bag_collection`."""
+        """Converts raw rows to the dense input for `dense` and the ids for `embedding_bag_collection`."""
         from orchestrator.serving.interop import features_of
 
         floats, bags = self._decoded(rows)
@@ -134,7 +161,7 @@ class Model:
             raise UserError("There are no rows to make features of.")
         batch = next(self.batches(self._layout, floats, bags, floats.shape[1]))
         columns = list(self.job.columns)
-        learned = self._head.position_weights.items()
+        learned = self._task.position_weights.items()
         position_weights = {columns[int(number)]: factors.detach().cpu().numpy() for number, factors in learned}
         return features_of(self.job, batch, position_weights)
 
@@ -148,12 +175,13 @@ class Model:
 
 
 @contextmanager
-def _own_random_numbers() -> Iterator[None]:
-    """Building a model seeds every generator, and these are the caller's."""
-    plain, of_numpy = random.getstate(), np.random.get_state()
+def _preserve_random_state() -> Iterator[None]:
+    """Restores the caller's random number generators, which building a model reseeds."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):
             yield
     finally:
-        random.setstate(plain)
-        np.random.set_state(of_numpy)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

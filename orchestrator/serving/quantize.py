@@ -1,4 +1,4 @@
-"""fbgemm's row-wise integer formats, as its inference kernels take them.
+"""Converts to and from fbgemm's row-wise integer formats, which its inference kernels take.
 
 A row is its values in 8 or 4 bits each, the lowest bits first and padded to an even number of bytes, and then its
 scale and its bias as float16.
@@ -22,8 +22,9 @@ def quantized(weights: np.ndarray, bits: int) -> np.ndarray:
 
 
 def restored(rows: np.ndarray, dim: int, bits: int) -> np.ndarray:
-    """In numpy, so that a service can do without fbgemm."""
-    values, factors = rows[:, :-4], rows[:, -4:].copy().view(np.float16).astype(np.float32)
+    """Dequantizes rows to float32. This uses only numpy, so that a service does not need fbgemm."""
+    values = rows[:, :-4]
+    factors = rows[:, -4:].copy().view(np.float16).astype(np.float32)
     if bits == 4:
         values = np.stack([values & 15, values >> 4], axis=2).reshape(len(rows), 2 * values.shape[1])
     return values[:, :dim] * factors[:, :1] + factors[:, 1:]

@@ -1,4 +1,7 @@
-"""`eval` and `predict`: an export over data files, a stripe at a time, here or across a cluster."""
+"""Implements `eval` and `predict`, which run an export over data files, in this process or on Ray.
+
+The files are divided into *stripes*, which are ranges that can be read independently. Each stripe is one task.
+"""
 
 import functools
 import math
@@ -33,9 +36,9 @@ from orchestrator.tasks.metrics import add_batch, new_metrics, summarize
 if TYPE_CHECKING:
     from orchestrator.serving.model import Model
 
-_WAY_OUT = (
+_BAD_ROW_ADVICE = (
     "\n  If this file is written another way, `eval` and `predict` take --set data.text.KEY=VALUE and --set "
-    "'data.label={name: ..., positive: ...}'. Or their --skip-bad-rows N passes over such rows."
+    "'data.label={name: ..., positive: ...}'. Or their --skip-bad-rows N skips such rows."
 )
 _TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl")
 _ROW_GROUP_ROWS = 2**18
@@ -47,6 +50,8 @@ def in_this_process() -> AbstractContextManager[TaskMap]:
 
 @dataclass(frozen=True)
 class Scoring:
+    """The options that `eval` and `predict` share."""
+
     #: A run folder or an export.
     location: str
     warn: Callable[[str], None]
@@ -55,31 +60,31 @@ class Scoring:
     start_workers: Callable[[], AbstractContextManager[TaskMap]] = in_this_process
     #: Whether the workers are on other machines, which must see the export too.
     on_cluster: bool = False
-    #: None allows as many as the job did.
+    #: The number of bad rows to skip. None allows as many as the job did.
     skip_bad_rows: int | None = None
-    #: They are written as `--set` takes them.
+    #: Overrides of data.text and data.label, each as KEY=VALUE.
     overrides: Sequence[str] = ()
 
     def evaluate(self, data: str, user_column: str | None = None, first_row: int = 0) -> dict[str, Any]:
         """Returns the metrics of a run's result and `unknown_ids`, over the good rows from `first_row` on."""
 
-        def find_data(bundle: ExportReader) -> Sources:
-            layout = replace(self._layout(bundle), user=user_column or bundle.layout.user)
+        def find_data(reader: ExportReader) -> Sources:
+            layout = replace(self._layout(reader), user=user_column or reader.layout.user)
             return inputs.find(data, layout, (), (), self.warn)
 
         ids = IdCounts()
         with (
-            as_export(self.location, self.choice, self.on_cluster, self.warn, find_data) as (bundle, sources),
+            as_export(self.location, self.choice, self.on_cluster, self.warn, find_data) as (reader, sources),
             self.start_workers() as map_tasks,
         ):
             stripes = [sum(sources.stripes, ())] if first_row else sources.stripes
             work = functools.partial(_evaluate, first_row=first_row)
-            scores = dict(self._run(map_tasks, work, bundle, sources, stripes, ids))
+            scores = dict(self._run(map_tasks, work, reader, sources, stripes, ids))
         if not any(stripe_scores[0].samples for stripe_scores in scores.values()):
             raise UserError(f"{data} has no rows to evaluate on.")
         shares = ids.shares(sources.layout)
         warn_of_unknown_ids(shares, self.warn)
-        return summarize(bundle.job, [scores[number] for number in sorted(scores)]) | {"unknown_ids": shares}
+        return summarize(reader.job, [scores[number] for number in sorted(scores)]) | {"unknown_ids": shares}
 
     def predict(self, data: str, output: Path, keep: Sequence[str] = ()) -> int:
         """Writes a row for each input row, in order, and returns their number."""
@@ -88,53 +93,53 @@ class Scoring:
             raise UserError(f"Predictions are written as Parquet. Call the file {output.stem}.parquet.")
         check_writable(output, by_renaming=True)
 
-        def find_data(bundle: ExportReader) -> Sources:
-            if clash := [name for name in keep if name in _prediction_columns(bundle.job)]:
+        def find_data(reader: ExportReader) -> Sources:
+            if clash := [name for name in keep if name in _prediction_columns(reader.job)]:
                 raise UserError(
                     f"--keep {clash[0]}: the output has a column of that name already. Rename it in the data."
                 )
-            labels = [label.name for label in bundle.job.data.label]
-            sources = inputs.find(data, self._layout(bundle).without_labels(), keep, labels, self.warn)
+            labels = [label.name for label in reader.job.data.label]
+            sources = inputs.find(data, self._layout(reader).without_labels(), keep, labels, self.warn)
             if any(os.path.realpath(output) == os.path.realpath(file.path) for file in sources.files):
                 raise UserError(f"{output} is one of the input's files. Give another name to -o.")
             return sources
 
         ids = IdCounts()
         with (
-            as_export(self.location, self.choice, self.on_cluster, self.warn, find_data) as (bundle, sources),
+            as_export(self.location, self.choice, self.on_cluster, self.warn, find_data) as (reader, sources),
             self.start_workers() as map_tasks,
             staged_file(output) as staged,
         ):
             parts = {}
             work = functools.partial(_predict, keep=keep)
-            for number, table in self._run(map_tasks, work, bundle, sources, sources.stripes, ids):
+            for number, table in self._run(map_tasks, work, reader, sources, sources.stripes, ids):
                 if table is not None and len(table):
                     parts[number] = staged.with_name(f"part-{number}")
                     pq.write_table(table, parts[number])
             if not parts:
                 raise UserError(f"{data} has no row that can be read.")
-            rows = _join([parts[number] for number in sorted(parts)], staged)
+            rows = _concatenate([parts[number] for number in sorted(parts)], staged)
         shares = ids.shares(sources.layout)
         self.warn(f"Unknown ids: {show_shares(shares)}")
         warn_of_unknown_ids(shares, self.warn)
         return rows
 
-    def _layout(self, bundle: ExportReader) -> Layout:
-        layout = inputs.layout_of(bundle, self.overrides)
+    def _layout(self, reader: ExportReader) -> Layout:
+        layout = inputs.layout_of(reader, self.overrides)
         return layout if self.skip_bad_rows is None else replace(layout, skip_bad_rows=self.skip_bad_rows)
 
     def _run(
         self,
         map_tasks: TaskMap,
         work: "_Work",
-        bundle: ExportReader,
+        reader: ExportReader,
         sources: Sources,
         stripes: Sequence[Sequence[Span]],
         ids: IdCounts,
     ) -> Iterator[tuple[int, Any]]:
         """Yields each stripe's number and result as they are ready, and adds its ids to `ids`."""
-        warn_of_file_kind(bundle, sources.files, self.warn)
-        export = _Export(bundle.store.location)
+        warn_of_file_kind(reader, sources.files, self.warn)
+        export = _Export(reader.store.location)
         tasks = [(work, export, sources.layout, number, spans) for number, spans in enumerate(stripes)]
         skipped = Skipped(sources.layout.skip_bad_rows)
         try:
@@ -154,7 +159,7 @@ class Scoring:
 @dataclass(frozen=True)
 class _Export:
     location: str
-    #: It tells a process that has scored before whether the model that it loaded is still the one meant.
+    #: This differs for every command, so a process that has scored before does not reuse a stale cached model.
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
@@ -175,7 +180,7 @@ _Work = Callable[[_Stripe], Any]
 
 @functools.lru_cache(1)
 def _load(export: _Export) -> "tuple[Model, dict[str, np.ndarray]]":
-    from orchestrator.serving.model import Model  # a driver that only shares work out needs no torch
+    from orchestrator.serving.model import Model  # A process that only hands out tasks needs no torch.
 
     # The command has already said whose code it runs.
     return Model(export.location, announce=False), ExportReader(export.location).trained_rows()
@@ -185,7 +190,9 @@ def _score_stripe(
     work: _Work, export: _Export, layout: Layout, number: int, spans: Sequence[Span]
 ) -> tuple[int, Any, Skipped, IdCounts]:
     model, trained_rows = _load(export)
-    stripe = _Stripe(spans, layout, model, trained_rows, Skipped(layout.skip_bad_rows, way_out=_WAY_OUT), IdCounts())
+    stripe = _Stripe(
+        spans, layout, model, trained_rows, Skipped(layout.skip_bad_rows, way_out=_BAD_ROW_ADVICE), IdCounts()
+    )
     result = work(stripe)
     return number, result, stripe.skipped, stripe.ids
 
@@ -194,7 +201,7 @@ def _evaluate(stripe: _Stripe, first_row: int) -> Any:
     model = stripe.model
     scores = new_metrics(model.job)
     shift = np.zeros(len(stripe.layout.labels), np.float32)
-    if first_row:  # These are held-out rows of the training data, which lack negatives too.
+    if first_row:  # These rows were held out of the training data, so their negatives are downsampled too.
         shift[0] = math.log(model.job.data.negative_rate)
     rows_to_skip = first_row
     for piece in read_pieces(stripe.spans, stripe.layout.columns):
@@ -233,7 +240,8 @@ def _predict(stripe: _Stripe, keep: Sequence[str]) -> pa.Table | None:
     return pa.concat_tables(cast_exactly(table, schema) for table in tables)
 
 
-def _join(parts: Sequence[Path], output: Path) -> int:
+def _concatenate(parts: Sequence[Path], output: Path) -> int:
+    """Writes the Parquet files in `parts` as one file, and returns its number of rows."""
     schema = common_schema(map(pq.read_schema, parts))
     with pq.ParquetWriter(output, schema) as writer:
         for part in parts:

@@ -1,4 +1,4 @@
-"""Scoring runs the code of a model of the user's own. That code can be read beforehand, and the user is told of it."""
+"""Scoring a custom model runs its stored code. This makes sure that the user can read that code and is told of it."""
 
 from orchestrator.checkpoint.manifest import Origin
 from orchestrator.errors import UserError

@@ -1,4 +1,4 @@
-"""The export that `eval` and `predict` score with. That of a run folder is written for the one command."""
+"""Provides the export that `eval` and `predict` use. A run folder is first exported to a temporary folder."""
 
 import stat
 from collections.abc import Callable, Iterator
@@ -33,18 +33,18 @@ def as_export(
     """Yields an export as it is, or a temporary one of a run's checkpoint, with what `check` returned for it.
 
     `check` is called before a temporary export is written, so that a mistake in the command costs no time.
-    A `shared` one lies in the run folder, where all of a cluster's nodes see it.
+    With `shared`, the temporary export is written to the run folder, where all of a cluster's nodes can read it.
     """
     store = open_store(location)
     clear_abandoned(default_scratch_folder(), _SCRATCH_PREFIX)
     if read_optional(store, DESCRIPTION) is not None:
         if choice != NEWEST:
             raise UserError(f"{location} is an export, which has only one step. Give its run folder to choose one.")
-        bundle = ExportReader(store.location)
-        checked = check(bundle)
-        if notice := code_notice(store.location, bundle.job, read_optional(store, MODEL_FILE) is not None):
+        reader = ExportReader(store.location)
+        checked = check(reader)
+        if notice := code_notice(store.location, reader.job, read_optional(store, MODEL_FILE) is not None):
             warn(notice)
-        yield bundle, checked
+        yield reader, checked
         return
 
     _clear_cache(store)
@@ -58,10 +58,10 @@ def as_export(
             write_export(store, manifest, target)
 
         origin = with_checkpoint(store, choice, warn, write).origin
-        bundle = ExportReader(target.location)
-        if notice := code_notice(store.location, bundle.job, origin.model_source is not None):
+        reader = ExportReader(target.location)
+        if notice := code_notice(store.location, reader.job, origin.model_source is not None):
             warn(notice)
-        yield bundle, results[0]
+        yield reader, results[0]
 
 
 @contextmanager
@@ -100,7 +100,10 @@ def _clear_cache(run: Store) -> None:
 
 
 class _RemoteLock:
-    """Object storage has no locks, so an empty temporary folder on this machine stands for an export there."""
+    """Tracks a temporary export in object storage, which has no locks.
+
+    An empty temporary folder on this machine stands in for the export, which is deleted when that folder is removed.
+    """
 
     def __init__(self, run: Store) -> None:
         self._run = run

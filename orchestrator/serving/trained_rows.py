@@ -1,4 +1,4 @@
-"""Which rows of a table training has changed. An export stores a bit for each row, the lowest bit first."""
+"""Finds the rows of a table that training changed. An export stores a bit for each row, the lowest bit first."""
 
 import numpy as np
 
@@ -32,7 +32,7 @@ class TrainedRows:
         self._all_changed = True
 
     def add(self, first_row: int, weights: np.ndarray) -> None:
-        """`first_row` must be a multiple of 8."""
+        """Compares the next chunk of weights with their initial values. `first_row` must be a multiple of 8."""
         if not self._needs_bitmap:
             return
         for start in range(0, len(weights), _BLOCK_ROWS):
@@ -44,7 +44,7 @@ class TrainedRows:
             self._all_changed = self._all_changed and bool(changed.all())
 
     def bitmap(self) -> np.ndarray | None:
-        """Returns None where the comparison says nothing.
+        """Returns the bitmap of trained rows, or None if the comparison cannot tell which rows were trained.
 
         That includes rows from a run with another seed or table name, which all differ whether trained or not.
         """
