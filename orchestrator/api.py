@@ -1,4 +1,4 @@
-"""What the commands do, as functions. Each imports what it needs when it is called."""
+"""The Python API, which the commands call too. Each function imports what it needs only when it is called."""
 
 import json
 import os
@@ -16,9 +16,9 @@ if TYPE_CHECKING:
     from orchestrator.serving.model import Model
     from orchestrator.serving.scoring import Scoring
 
-Place = str | os.PathLike[str]
-#: A job file, or what one would hold; paths in the latter are relative to the working folder.
-JobLike = Place | Mapping[str, Any]
+PathLike = str | os.PathLike[str]
+#: The path of a job file, or its content as a mapping. Paths in a mapping are relative to the working directory.
+JobLike = PathLike | Mapping[str, Any]
 #: A count, or a range as (MIN, MAX) or "MIN:MAX".
 Workers = int | tuple[int, int] | str | None
 #: Values by dotted key, or KEY=VALUE as `--set` takes it.
@@ -27,54 +27,55 @@ Overrides = Mapping[str, Any] | Sequence[str] | None
 
 @names_arguments
 def plan(
-    job: JobLike, workers: Workers = None, cluster: Place | None = None, overrides: Overrides = None
+    job: JobLike, workers: Workers = None, cluster: PathLike | None = None, overrides: Overrides = None
 ) -> dict[str, Any]:
-    """The dry run, as `plan --json` prints it. `cluster` is a Ray launcher file."""
+    """Plan a job without training, and return what `plan --json` prints. `cluster` is a Ray launcher file."""
     from orchestrator.sizing.dry_run import dry_run
 
-    name = Path("job" if isinstance(job, Mapping) else _text(job))
-    return dry_run(name, _loaded(job, workers, overrides), None if cluster is None else Path(cluster))
+    name = Path("job" if isinstance(job, Mapping) else _path_text(job))
+    return dry_run(name, _load_job(job, workers, overrides), None if cluster is None else Path(cluster))
 
 
 @names_arguments
 def train(
-    job: JobLike, run_dir: Place, workers: Workers = None, address: str | None = None, overrides: Overrides = None
+    job: JobLike, run_dir: PathLike, workers: Workers = None, address: str | None = None, overrides: Overrides = None
 ) -> dict[str, Any] | None:
     """Train or resume. Returns the result, or None if the run was stopped.
 
-    It uses the Ray that this process has joined, or else the one at `address` or `RAY_ADDRESS`, or else a private one.
+    It uses the Ray cluster that this process has joined, or else the one at `address` or `RAY_ADDRESS`. Without any of
+    these, it starts a local Ray.
     """
-    loaded = _loaded(job, workers, overrides)
+    loaded = _load_job(job, workers, overrides)
     from orchestrator.cluster import connection
     from orchestrator.driver import run
     from orchestrator.telemetry import progress
 
     console = progress.stderr_console()
-    return run.train(loaded, _text(run_dir), partial(connection.ray_backend, address), console)
+    return run.train(loaded, _path_text(run_dir), partial(connection.ray_backend, address), console)
 
 
 @names_arguments
-def report(run: Place) -> str:
-    """A page about a running or finished job, as HTML."""
+def report(run: PathLike) -> str:
+    """Return a report on a running or finished job, as an HTML page."""
     from orchestrator.store import open_store
-    from orchestrator.telemetry.report import report as page_of
+    from orchestrator.telemetry.report import report as render_report
 
-    return page_of(open_store(_text(run)))
+    return render_report(open_store(_path_text(run)))
 
 
-def load(folder: Place, memory_bytes: int = 2**28) -> "Model":
-    """An export, ready to score raw rows. This runs the `model.py` in it, if it has one, and says so."""
+def load(folder: PathLike, memory_bytes: int = 2**28) -> "Model":
+    """Load an export for scoring raw rows. If the export has a `model.py`, this runs it and prints a notice."""
     from orchestrator.serving.model import Model
 
     if not isinstance(memory_bytes, int | float):
         raise UserError(f"memory_bytes is a number, such as 2**30, and not {memory_bytes!r:.60}.")
-    return Model(_text(folder), memory_bytes)
+    return Model(_path_text(folder), memory_bytes)
 
 
 @names_arguments
 def evaluate(
-    run: Place,
-    data: Place,
+    run: PathLike,
+    data: PathLike,
     *,
     user_column: str | None = None,
     step: int | None = None,
@@ -84,17 +85,20 @@ def evaluate(
     address: str | None = None,
     workers: int | None = None,
 ) -> dict[str, Any]:
-    """The metrics of a run or an export on some files: here, on a cluster at `address`, or on `workers` processes."""
+    """Return the metrics of a run or an export on the files at `data`.
+
+    The work runs in this process, on the Ray cluster at `address`, or in `workers` processes on this machine.
+    """
     scoring = _scoring(run, step, best, skip_bad_rows, overrides, address, workers)
     with unwind_on_signals():
-        return scoring.evaluate(_text(data), user_column)
+        return scoring.evaluate(_path_text(data), user_column)
 
 
 @names_arguments
 def predict(
-    run: Place,
-    data: Place,
-    output: Place,
+    run: PathLike,
+    data: PathLike,
+    output: PathLike,
     *,
     keep: Sequence[str] = (),
     step: int | None = None,
@@ -104,62 +108,71 @@ def predict(
     address: str | None = None,
     workers: int | None = None,
 ) -> int:
-    """Write a Parquet file with a prediction for each row of `data`, and the columns to `keep`. Returns its rows."""
+    """Write a Parquet file with the columns in `keep` and a prediction for each row. Returns the number of rows."""
     scoring = _scoring(run, step, best, skip_bad_rows, overrides, address, workers)
     with unwind_on_signals():
-        return scoring.predict(_text(data), _local(output), [keep] if isinstance(keep, str) else keep)
+        return scoring.predict(_path_text(data), _local_path(output), [keep] if isinstance(keep, str) else keep)
 
 
 @names_arguments
 def export(
-    run: Place,
-    folder: Place,
+    run: PathLike,
+    folder: PathLike,
     *,
     step: int | None = None,
     edit: int | None = None,
     best: bool = False,
     quantize: Literal["int8", "int4"] | None = None,
-    eval_data: Place | None = None,
+    eval_data: PathLike | None = None,
     format: Literal["safetensors", "dcp"] = "safetensors",
 ) -> dict[str, Any]:
-    """Write a checkpoint as one whole model. Returns its `step` and `bytes`, and what quantizing saved and cost."""
+    """Write a checkpoint as one unsharded model. Returns its `step`, its `bytes`, and what quantizing changed."""
     from orchestrator.checkpoint.history import Choice
-    from orchestrator.serving.export_command import ship
+    from orchestrator.serving.export_command import run_export
     from orchestrator.store import open_store
 
-    data = None if eval_data is None else _text(eval_data)
+    data = None if eval_data is None else _path_text(eval_data)
 
-    def say(line: str) -> None:
+    def warn_translated(line: str) -> None:
         warn(translated(line, [run, folder, eval_data]))
 
     with unwind_on_signals():
-        return ship(open_store(_text(run)), _local(folder), Choice(step, edit, best), quantize, data, format, say)
+        return run_export(
+            open_store(_path_text(run)),
+            _local_path(folder),
+            Choice(step, edit, best),
+            quantize,
+            data,
+            format,
+            warn_translated,
+        )
 
 
-def _loaded(job: JobLike, workers: Workers, overrides: Overrides) -> "Job":
+def _load_job(job: JobLike, workers: Workers, overrides: Overrides) -> "Job":
     from orchestrator.job.load import load_job
 
-    source = job if isinstance(job, Mapping) else Path(_text(job))
+    source = job if isinstance(job, Mapping) else Path(_path_text(job))
     count = ":".join(map(str, workers)) if isinstance(workers, tuple) else workers
     return load_job(source, _as_flags(overrides), None if count is None else str(count))
 
 
 def _as_flags(overrides: Overrides) -> Sequence[str]:
+    """Return the overrides as KEY=VALUE strings, the form that `--set` takes."""
+    if isinstance(overrides, str):
+        return [overrides]
     if not isinstance(overrides, Mapping):
-        return [overrides] if isinstance(overrides, str) else overrides or ()
-    return [f"{key}={json.dumps(value, default=_text, ensure_ascii=False)}" for key, value in overrides.items()]
+        return overrides or ()
+    return [f"{key}={json.dumps(value, default=_path_text, ensure_ascii=False)}" for key, value in overrides.items()]
 
 
-def _text(place: Place) -> str:
-    if not isinstance(place, str | os.PathLike):
-        raise UserError(
-            f"A path is needed, and not {place!r:.60}. For rows in memory, use shardwise.load(...).predict."
-        )
-    return os.fspath(place)
+def _path_text(path: PathLike) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise UserError(f"A path is needed, and not {path!r:.60}. For rows in memory, use shardwise.load(...).predict.")
+    return os.fspath(path)
 
 
 def _scoring(
-    run: Place,
+    run: PathLike,
     step: int | None,
     best: bool,
     skip_bad_rows: int | None,
@@ -170,7 +183,8 @@ def _scoring(
     from orchestrator.checkpoint.history import Choice
     from orchestrator.serving.scoring import Scoring, in_this_process
 
-    address = address or (None if workers else os.environ.get("RAY_ADDRESS"))
+    if not address and not workers:
+        address = os.environ.get("RAY_ADDRESS")
     if address and workers:
         raise UserError("Give an address, to use all of a cluster's CPUs, or a number of workers on this machine.")
     start_workers = in_this_process
@@ -179,7 +193,7 @@ def _scoring(
 
         start_workers = partial(ray_tasks, address or "local", workers or 1)
     return Scoring(
-        location=_text(run),
+        location=_path_text(run),
         warn=warn,
         choice=Choice(step, None, best),
         start_workers=start_workers,
@@ -189,7 +203,7 @@ def _scoring(
     )
 
 
-def _local(place: Place) -> Path:
-    if "://" in _text(place):
-        raise UserError(f"{place}: this is written to a path on this machine. Copy it there afterwards.")
-    return Path(place).expanduser().absolute()
+def _local_path(path: PathLike) -> Path:
+    if "://" in _path_text(path):
+        raise UserError(f"{path}: this is written to a path on this machine. Copy it there afterwards.")
+    return Path(path).expanduser().absolute()

@@ -1,4 +1,4 @@
-"""Let an error name what its reader typed: a flag on the command line, and an argument in Python.
+"""Makes an error message name what the user typed: a flag on the command line, and an argument in Python.
 
 Messages are written with flags, except in the code behind `RowStore`, where they are written with arguments. They are
 translated here, on their way out of the API. Only Shardwise's own phrases are matched, and never inside a value that
@@ -15,7 +15,7 @@ from typing import ParamSpec, TypeVar
 
 from orchestrator.errors import ModelError, ShardwiseError
 
-#: Each row has a pattern for the words before a flag, the flag, and what stands in its place in Python.
+#: Each row has a pattern for the words before a flag, the flag, and what replaces it in Python.
 _IN_PYTHON = [
     (r"\b(?:new|another|the|Give|as|folder to) |^", "--run-dir", "run_dir"),
     (r"\b(?:with|take|and|or) |^", "--set", "overrides"),
@@ -41,7 +41,7 @@ _IN_PYTHON = [
     (r"\bdata\.text\.names", " (--names)", ""),
     (r"\bdata\.text\.separator", " (--separator)", ""),
 ]
-#: The same for arguments, and what stands in their place on the command line.
+#: Each row has a pattern for the words before an argument, the argument, and what replaces it on the command line.
 _ON_THE_COMMAND_LINE = [
     (r"\bLeave out ", "step.", "--step."),
     (r"^After \S+ s", " (timeout_s)", ""),
@@ -88,10 +88,13 @@ def translated(message: str, given: Iterable[object] = ()) -> str:
     phrases = _ON_THE_COMMAND_LINE if _in_command.get() else _IN_PYTHON
     edits = []
     for before, name, replacement in phrases:
-        own = [span for value in values if name in value for span in _occurrences(value, message)]
+        protected = _quoted_values(message)
+        for value in values:
+            if name in value:
+                protected += _occurrences(value, message)
         for match in re.finditer(rf"(?:{before})({re.escape(name)})(?![\w/-]|\.\w)", message, re.MULTILINE):
             start, end = match.span(1)
-            if not any(first <= start and end <= last for first, last in [*own, *_shown_cells(message)]):
+            if not any(first <= start and end <= last for first, last in protected):
                 edits.append((start, end, replacement))
     for start, end, replacement in sorted(edits, reverse=True):
         message = message[:start] + replacement + message[end:]
@@ -102,7 +105,7 @@ def _occurrences(value: str, message: str) -> list[tuple[int, int]]:
     return [match.span() for match in re.finditer(re.escape(value), message)]
 
 
-def _shown_cells(message: str) -> list[tuple[int, int]]:
+def _quoted_values(message: str) -> list[tuple[int, int]]:
     """Returns where a message quotes a value from a data file or a job file."""
     return [match.span(1) for match in re.finditer(r""" is ('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""", message)]
 

@@ -1,4 +1,4 @@
-"""Errors that trying again cannot mend. Each carries a message for the user and an exit status."""
+"""Errors that a retry cannot fix. Each carries a message for the user and an exit status."""
 
 import difflib
 import sys
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 
 class ShardwiseError(Exception):
-    """Ends the run with its message and no traceback of ours."""
+    """The base class. The command prints the message, without Shardwise's own traceback, and exits."""
 
     exit_status = 1
 
@@ -18,7 +18,7 @@ class UserError(ShardwiseError):
 
 
 class MissingDataError(UserError):
-    """A dry run can do without the data; training cannot."""
+    """The data files were not found. A dry run can go on without them, but training cannot."""
 
 
 class ModelError(ShardwiseError):
@@ -42,7 +42,7 @@ def warn(line: str) -> None:
 
 
 def suggest(name: str, known: Iterable[str], plural: str) -> str:
-    """A sentence that points from an unknown name to the nearest known one, or to all of them."""
+    """Returns a sentence that suggests the known name nearest to `name`, or lists the known names if none is near."""
     by_lower = {option.lower(): option for option in known}
     if close := difflib.get_close_matches(name.lower(), by_lower, n=1):
         return f"Did you mean {by_lower[close[0]]}?"
@@ -51,4 +51,4 @@ def suggest(name: str, known: Iterable[str], plural: str) -> str:
 
 
 class StoppedError(Exception):
-    """A request to stop came while there was nothing to save. The run ends at once, and that is no failure."""
+    """A stop was requested while there was nothing to save. The run ends at once, and does not count as failed."""

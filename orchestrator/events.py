@@ -1,4 +1,4 @@
-"""`events.jsonl`: what happened in a run, one JSON object a line."""
+"""Reads and writes `events.jsonl`, the log of what happened in a run, with one JSON object on each line."""
 
 import json
 import time
@@ -21,6 +21,6 @@ def append_event(store: Store, name: str, **fields: Any) -> None:
 
 
 def read_events(store: Store) -> list[Event]:
-    """All whole lines: a running job may be halfway through the last one."""
+    """Return the events on all complete lines. A running job may be halfway through writing the last line."""
     *lines, _ = store.read_log(KEY).split(b"\n")
     return [json.loads(line) for line in lines]

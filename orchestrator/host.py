@@ -1,4 +1,4 @@
-"""The machine that a process runs on."""
+"""Measures the memory, cores and disk of the machine that this process runs on, and tunes its allocator."""
 
 import ctypes
 import os
@@ -8,11 +8,14 @@ from pathlib import Path
 
 import psutil
 
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+#: Options of glibc's `mallopt`.
+_M_TRIM_THRESHOLD = -1
+_M_TOP_PAD = -2
+_M_MMAP_THRESHOLD = -3
 
 
 def host_memory_bytes() -> int:
-    """The machine's memory, or the container's limit."""
+    """Return the machine's memory, or the container's limit if that is lower."""
     limits = [psutil.virtual_memory().total]
     for file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
@@ -26,14 +29,14 @@ def host_cores() -> int:
 
 def prepare_process() -> None:
     """Have glibc keep freed memory: every step allocates the same buffers, and fresh pages are slow."""
-    with suppress(OSError, AttributeError):  # another C library
+    with suppress(OSError, AttributeError):  # The C library is not glibc.
         mallopt = ctypes.CDLL(None).mallopt
         for option, value in ((_M_MMAP_THRESHOLD, 2**25), (_M_TRIM_THRESHOLD, 2**30), (_M_TOP_PAD, 2**26)):
             mallopt(option, value)
 
 
 class MemoryGauge:
-    """The most memory that this process has held since `start`, without its interpreter and libraries."""
+    """Measures this process's peak memory since `start`, not counting the interpreter and its libraries."""
 
     def start(self) -> None:
         with suppress(OSError):
@@ -51,7 +54,7 @@ class MemoryGauge:
 
 
 def local_disk(folder: str) -> tuple[int, bool]:
-    """Its free bytes, and whether it is really memory."""
+    """Return the free bytes of the folder's file system, and whether that is held in memory, as tmpfs is."""
     path = Path(folder).resolve()
     mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
     nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)

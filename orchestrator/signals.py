@@ -1,4 +1,4 @@
-"""Let a command clean up when a signal ends it."""
+"""Lets a command clean up when a signal ends it."""
 
 import signal
 import sys
@@ -52,7 +52,7 @@ def defer_signals() -> Iterator[None]:
 
 @contextmanager
 def _handled_by(handler: Callable[[int, FrameType | None], None], numbers: Iterable[int]) -> Iterator[None]:
-    """Only the main thread may install handlers, so on any other this does nothing."""
+    """Installs a handler for the block. Only the main thread may do that, so on any other this does nothing."""
     earlier = {}
     try:
         if threading.current_thread() is threading.main_thread():

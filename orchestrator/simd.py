@@ -1,6 +1,6 @@
 """Vector operations on raw addresses, for numba. LLVM lowers them to AVX or NEON, whichever the machine has.
 
-numba's own vectorizer gives up on loops as short as a row, so the kernels spell their vectors out.
+numba's own vectorizer gives up on loops as short as a row, so the kernels use explicit vectors.
 """
 
 import operator
@@ -12,10 +12,13 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-_FLOAT, _INT = ir.FloatType(), ir.IntType(32)
+_FLOAT = ir.FloatType()
+_INT = ir.IntType(32)
 
 
 class Vector(types.Type):
+    """The numba type of a vector of `width` float32 values."""
+
     def __init__(self, width: int) -> None:
         self.width = width
         super().__init__(f"float32x{width}")
@@ -33,6 +36,8 @@ def _call(builder: Any, name: str, returned: Any, *values: Any, **options: Any) 
 
 
 def _loader(result: Any) -> Any:
+    """Return an intrinsic that loads a value of the type `result` from an address."""
+
     @intrinsic
     def load(typing: Any, address: Any) -> Any:
         def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -43,13 +48,15 @@ def _loader(result: Any) -> Any:
     return load
 
 
-load1, load4, load16 = _loader(types.float32), _loader(Vector(4)), _loader(Vector(16))
+load1 = _loader(types.float32)
+load4 = _loader(Vector(4))
+load16 = _loader(Vector(16))
 load_int32 = _loader(types.int32)
 
 
 @intrinsic
 def store(typing: Any, address: Any, value: Any) -> Any:
-    """A vector, or any number as one float32."""
+    """Store a vector at an address, or any number as one float32."""
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
         builder.store(values[1], builder.inttoptr(values[0], values[1].type.as_pointer()), align=4)
@@ -76,7 +83,7 @@ def store_half(typing: Any, address: Any, value: Any) -> Any:
 
 @intrinsic
 def binade(typing: Any, value: Any) -> Any:
-    """The largest power of two that is not above the value's magnitude."""
+    """Return the largest power of two that is not above the value's magnitude."""
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.bitcast(builder.and_(builder.bitcast(values[0], _INT), _INT(0x7F800000)), _FLOAT)
@@ -103,33 +110,37 @@ def sqrt(typing: Any, vector: Any) -> Any:
 
 @intrinsic
 def lanes_sum(typing: Any, vector: Any) -> Any:
-    """By halves, in a fixed order, so that every machine rounds alike."""
+    """Sum a vector's lanes by adding its halves repeatedly. The order is fixed, so every machine rounds alike."""
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        value, width = values[0], vector.width
-        while (width := width // 2) >= 1:
-            lanes = (ir.VectorType(_INT, width)(list(range(first, first + width))) for first in (0, width))
-            value = builder.fadd(*(builder.shuffle_vector(value, value, half) for half in lanes))
+        value = values[0]
+        width = vector.width
+        while width > 1:
+            width //= 2
+            lanes = ir.VectorType(_INT, width)
+            lower = builder.shuffle_vector(value, value, lanes(list(range(width))))
+            upper = builder.shuffle_vector(value, value, lanes(list(range(width, 2 * width))))
+            value = builder.fadd(lower, upper)
         return builder.extract_element(value, _INT(0))
 
     return types.float32(vector), build
 
 
-def _arithmetic(operation: Callable[..., Any], instruction: str) -> None:
-    """Between two vectors, or a vector and a number."""
+def _overload_operator(operation: Callable[..., Any], instruction: str) -> None:
+    """Overload an operator with an LLVM instruction, for two vectors or for a vector and a number."""
 
     @intrinsic
     def apply(typing: Any, left: Any, right: Any) -> Any:
         result = left if isinstance(left, Vector) else right
 
         def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            def spread(value: Any) -> Any:
+            def broadcast(value: Any) -> Any:
                 if isinstance(value.type, ir.VectorType):
                     return value
                 first = builder.insert_element(context.get_value_type(result)(None), value, _INT(0))
                 return builder.shuffle_vector(first, first, ir.VectorType(_INT, result.width)(None))
 
-            return getattr(builder, instruction)(*map(spread, values))
+            return getattr(builder, instruction)(*map(broadcast, values))
 
         return result(*(side if isinstance(side, Vector) else types.float32 for side in (left, right))), build
 
@@ -138,5 +149,7 @@ def _arithmetic(operation: Callable[..., Any], instruction: str) -> None:
         return (lambda left, right: apply(left, right)) if Vector in (type(left), type(right)) else None
 
 
-for _operation in (operator.add, operator.sub, operator.mul, operator.truediv):
-    _arithmetic(_operation, "f" + _operation.__name__[-3:])
+_overload_operator(operator.add, "fadd")
+_overload_operator(operator.sub, "fsub")
+_overload_operator(operator.mul, "fmul")
+_overload_operator(operator.truediv, "fdiv")

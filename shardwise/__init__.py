@@ -1,4 +1,4 @@
-"""Shardwise from Python: see `docs/python.md`. Importing it loads neither torch nor Ray."""
+"""Shardwise's Python API, which `docs/python.md` describes. Importing it loads neither torch nor Ray."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -25,10 +25,11 @@ __all__ = [
     "report",
     "train",
 ]
-_HOMES = {"Model": "serving.model", "Handle": "rows.client", "RowStore": "rows.client", "TableInfo": "rows.client"}
+#: These names are imported on first use, each from its module in `orchestrator`.
+_LAZY = {"Model": "serving.model", "Handle": "rows.client", "RowStore": "rows.client", "TableInfo": "rows.client"}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _LAZY:
         raise AttributeError(f"module 'shardwise' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"orchestrator.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"orchestrator.{_LAZY[name]}"), name)

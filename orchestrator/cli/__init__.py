@@ -12,7 +12,7 @@ import typer
 
 from orchestrator import api
 from orchestrator.argument_names import on_the_command_line
-from orchestrator.cli import demo_files, rows, using
+from orchestrator.cli import demo_files, model_commands, rows
 from orchestrator.cli.options import Address, AsJson, JobFile, Overrides, Profile, Run, Workers, write_text
 from orchestrator.errors import ShardwiseError, UserError, warn
 
@@ -34,39 +34,54 @@ def _before_any_command(context: typer.Context) -> None:
 
 @app.command()
 def init(
-    data: Annotated[str, typer.Argument(metavar="DATA", help="A file, folder or glob of Parquet, CSV or TSV.")],
-    label: Annotated[str, typer.Option(metavar="COLUMN", help="Without a header, columns are c1, c2 and so on.")],
+    data: Annotated[str, typer.Argument(metavar="DATA", help="A file, folder or glob of Parquet, CSV or TSV files.")],
+    label: Annotated[
+        str,
+        typer.Option(
+            metavar="COLUMN", help="The column to predict. Without a header, the columns are named c1, c2 and so on."
+        ),
+    ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="JOB", help="The job file to write.")],
-    positive: Annotated[list[str] | None, typer.Option(metavar="VALUE", help="A value that is a click.")] = None,
-    threshold: Annotated[float | None, typer.Option(help="Values from this one on are clicks.")] = None,
-    names: Annotated[str | None, typer.Option(metavar="A,B,C", help="Columns of a file with no header.")] = None,
-    separator: Annotated[str | None, typer.Option(help="Between fields, if the guess is wrong.")] = None,
-    decimal: Annotated[str | None, typer.Option(metavar=".|,", help="If the file does not show it.")] = None,
-    encoding: Annotated[str | None, typer.Option(help="If the guess is wrong.")] = None,
-    missing: Annotated[list[str] | None, typer.Option(metavar="VALUE", help="A cell that counts as empty.")] = None,
-    no_quotes: Annotated[bool, typer.Option("--no-quotes", help="A quote is a character like any other.")] = False,
-    short_rows: Annotated[bool, typer.Option("--short-rows", help="Rows may leave out their last fields.")] = False,
-    skip_bad_rows: Annotated[int, typer.Option(min=0, metavar="N", help="Leave out up to so many.")] = 0,
+    positive: Annotated[
+        list[str] | None, typer.Option(metavar="VALUE", help="A label value that counts as a click. May be repeated.")
+    ] = None,
+    threshold: Annotated[float | None, typer.Option(help="Label values of at least this count as clicks.")] = None,
+    names: Annotated[
+        str | None, typer.Option(metavar="A,B,C", help="The column names, for a file with no header.")
+    ] = None,
+    separator: Annotated[str | None, typer.Option(help="The field separator. By default it is detected.")] = None,
+    decimal: Annotated[
+        str | None, typer.Option(metavar=".|,", help="The decimal mark, if it cannot be detected from the file.")
+    ] = None,
+    encoding: Annotated[str | None, typer.Option(help="The text encoding. By default it is detected.")] = None,
+    missing: Annotated[
+        list[str] | None, typer.Option(metavar="VALUE", help="A cell value that means missing. May be repeated.")
+    ] = None,
+    no_quotes: Annotated[bool, typer.Option("--no-quotes", help="Treat quotes as ordinary characters.")] = False,
+    short_rows: Annotated[bool, typer.Option("--short-rows", help="Allow rows that lack their last fields.")] = False,
+    skip_bad_rows: Annotated[int, typer.Option(min=0, metavar="N", help="Skip up to N rows that cannot be read.")] = 0,
 ) -> None:
-    """Write a job file that trains as it stands, from a sample of the data."""
+    """Write a job file that is ready to train, from a sample of the data."""
     from orchestrator.cli.drafting import draft
     from orchestrator.job.data import Label, Text
     from orchestrator.job.load import validated
 
     if os.path.lexists(output):
         raise UserError(f"{output} exists, and is left as it is. Give another name to -o.")
-    given = {"name": label, "positive": positive, "threshold": threshold}
-    given = {key: value for key, value in given.items() if value is not None}
-    validated(Label, given, lambda _: "init")
-    columns = [name.strip() for name in names.split(",")] if names else []
-    written: dict[str, object] = {
-        "names": columns,
+    label_options = {"name": label, "positive": positive, "threshold": threshold}
+    label_options = {key: value for key, value in label_options.items() if value is not None}
+    validated(Label, label_options, lambda _: "init")
+    text_options: dict[str, object] = {
+        "names": [name.strip() for name in names.split(",")] if names else [],
         "separator": separator,
         "decimal": decimal,
         "short_rows": short_rows or None,
+        "encoding": encoding,
+        "missing": missing or [],
+        "quotes": not no_quotes,
     }
-    written |= {"encoding": encoding, "missing": missing or [], "quotes": not no_quotes}
-    content, summary = draft(data, output, given, validated(Text, written, lambda _: "init"), skip_bad_rows)
+    text = validated(Text, text_options, lambda _: "init")
+    content, summary = draft(data, output, label_options, text, skip_bad_rows)
     write_text(output, content)
     print(f"Wrote {output}: {summary}.\nNext: shardwise train {output} --run-dir run")
 
@@ -75,10 +90,12 @@ def init(
 def plan(
     job_file: JobFile,
     workers: Workers = None,
-    cluster: Annotated[Path | None, typer.Option(metavar="FILE", help="A Ray launcher file to plan for.")] = None,
+    cluster: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Plan for the nodes in this Ray cluster launcher file.")
+    ] = None,
     profile: Profile = None,
     as_json: AsJson = False,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the report as a page.")] = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the plan as an HTML page.")] = None,
     overrides: Overrides = None,
 ) -> None:
     """Show where each table would go and what it would cost. Needs no cluster."""
@@ -94,7 +111,7 @@ def plan(
 def calibrate(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="PROFILE", help="The file to write.")],
     address: Address = None,
-    cpus: Annotated[int, typer.Option(min=1, help="For one worker, as workers.cpus.")] = 1,
+    cpus: Annotated[int, typer.Option(min=1, help="The CPUs of one worker, as in workers.cpus.")] = 1,
 ) -> None:
     """Measure this machine, or a cluster, for the planner. Takes under a minute."""
     from orchestrator.sizing.calibrate import calibrate as measure
@@ -109,11 +126,13 @@ def calibrate(
 @app.command()
 def train(
     job_file: JobFile,
-    run_dir: Annotated[str, typer.Option(metavar="RUN", help="Where checkpoints and events go.")],
+    run_dir: Annotated[str, typer.Option(metavar="RUN", help="The run folder, for checkpoints and events.")],
     workers: Workers = None,
     address: Address = None,
     profile: Profile = None,
-    trace: Annotated[str | None, typer.Option(metavar="FIRST:LAST", help="Write a profile of these steps.")] = None,
+    trace: Annotated[
+        str | None, typer.Option(metavar="FIRST:LAST", help="Write a profiler trace of these steps.")
+    ] = None,
     overrides: Overrides = None,
 ) -> None:
     """Train a job, or resume it if the run folder holds a checkpoint."""
@@ -123,7 +142,7 @@ def train(
         overrides = [*(overrides or ()), f"train.trace_steps={[int(step) for step in trace.split(':')]}"]
     result = api.train(job_file, run_dir, workers, address, _with_profile(overrides, profile))
     if result is not None:
-        with suppress(BrokenPipeError):  # the run folder has the result too
+        with suppress(BrokenPipeError):  # The result is in the run folder too.
             print(json.dumps(result), flush=True)
 
 
@@ -145,14 +164,17 @@ def status(run: Run, as_json: AsJson = False) -> None:
 
 
 @app.command()
-def resize(run: Run, workers: Annotated[int, typer.Argument(metavar="N")]) -> None:
-    """Set the number of workers that a running job aims for, inside its range."""
+def resize(run: Run, workers: Annotated[int, typer.Argument(metavar="N", help="The number of workers.")]) -> None:
+    """Set a running job's target number of workers, from workers.min to workers.max."""
     from orchestrator.control.commands import request_resize
     from orchestrator.store import open_store
 
     holder = request_resize(open_store(run), workers)
     if holder.is_alive:
-        print(f"The run now aims for {workers}. `shardwise status {run}` shows when it is there.", file=sys.stderr)
+        print(
+            f"The target worker count is now {workers}. `shardwise status {run}` shows when it is reached.",
+            file=sys.stderr,
+        )
     else:
         print(f"{holder.describe_silence()} The request waits for it.", file=sys.stderr)
 
@@ -161,10 +183,10 @@ def resize(run: Run, workers: Annotated[int, typer.Argument(metavar="N")]) -> No
 def stop(
     run: Run,
     force: Annotated[
-        bool, typer.Option("--force", help="If the driver is silent, count it as dead and free the run folder.")
+        bool, typer.Option("--force", help="If the driver does not respond, treat it as dead and free the run folder.")
     ] = False,
 ) -> None:
-    """Have a running job finish its step, save and exit."""
+    """Ask a running job to finish its step, save and exit."""
     from orchestrator.control.commands import request_stop, take_from_silent_driver
     from orchestrator.store import open_store
 
@@ -187,7 +209,7 @@ def stop(
 
 @app.command()
 def checkpoints(
-    run: Run, verify: Annotated[bool, typer.Option("--verify", help="Read every file and check it.")] = False
+    run: Run, verify: Annotated[bool, typer.Option("--verify", help="Read every file and verify its checksum.")] = False
 ) -> None:
     """List a run's checkpoints."""
     from orchestrator.cli.listing import list_checkpoints
@@ -196,15 +218,19 @@ def checkpoints(
     list_checkpoints(open_store(run), verify)
 
 
-for command in (using.report, using.evaluate, using.predict, using.export):
-    app.command("eval" if command is using.evaluate else None)(command)
+app.command()(model_commands.report)
+app.command("eval")(model_commands.evaluate)
+app.command()(model_commands.predict)
+app.command()(model_commands.export)
 
 
 @app.command()
 def demo(
-    folder: Annotated[Path, typer.Argument(help="Gets the data, the job and the run.")] = Path("shardwise-demo"),
+    folder: Annotated[Path, typer.Argument(help="The folder for the data, the job file and the run.")] = Path(
+        "shardwise-demo"
+    ),
 ) -> None:
-    """Make up a click log, plan, train on two workers, and write a report."""
+    """Generate a click log, plan, train on two workers, and write a report."""
     from orchestrator.demo import lay_out
 
     demo_files.check_replaceable(folder)
@@ -214,7 +240,7 @@ def demo(
     try:
         plan(job_file)
         train(job_file, run)
-        using.report(run, folder / "report.html")
+        model_commands.report(run, folder / "report.html")
     finally:
         demo_files.record(folder, demo_files.RESULTS)
 
@@ -224,11 +250,9 @@ def _with_profile(overrides: list[str] | None, profile: str | None) -> list[str]
 
     if not profile:
         return overrides or []
-    # Unlike the job file's paths, this one is relative to the shell's folder.
-    return [
-        *(overrides or ()),
-        f"workers.profile={json.dumps(profile if profile in BUILT_IN else os.path.abspath(profile))}",
-    ]
+    # Unlike the job file's paths, this one is relative to the working directory.
+    name_or_path = profile if profile in BUILT_IN else os.path.abspath(profile)
+    return [*(overrides or ()), f"workers.profile={json.dumps(name_or_path)}"]
 
 
 def main() -> None:
@@ -237,7 +261,7 @@ def main() -> None:
     except ShardwiseError as error:
         print(error, file=sys.stderr)
         sys.exit(error.exit_status)
-    except BrokenPipeError:  # as under `| head`
+    except BrokenPipeError:  # The reader has gone, as with `| head`.
         pass
     except OSError as error:
         print(f"{error.filename}: {error.strerror}." if error.filename else error, file=sys.stderr)
@@ -247,7 +271,7 @@ def main() -> None:
 
 
 def _drop_unwritable_output() -> None:
-    """Python flushes both streams as it exits, and would turn a reader that has gone into exit status 120."""
+    """Discard output whose reader has gone. Python would otherwise fail to flush it and exit with status 120."""
     for stream, harmless in ((sys.stdout, BrokenPipeError), (sys.stderr, OSError)):
         try:
             if stream is not None:

@@ -23,7 +23,7 @@ _DENSE_FINAL_FACTOR = 0.05
 _SPARSE_FINAL_FACTOR = 0.5
 
 _BUCKETS = 10
-#: If one value fills more of a column than this, equally full buckets cannot tell the other values from it.
+#: If one value fills more of a column than this, quantile buckets cannot separate the other values from it.
 _LARGEST_SHARE_OF_ONE_VALUE = 0.8
 
 
@@ -65,7 +65,7 @@ def _global_batch(rows: int) -> int:
 
 
 def _optimizer_lines(rows: int, id_columns: int, batch: int, steps: int) -> list[str]:
-    # The steps of all of a sample's rows add up in its logit, so more columns need smaller steps.
+    # The updates to all of a sample's rows add up in its logit, so more columns need a lower learning rate.
     sparse_lr = min(0.4 / id_columns**0.8, 0.2)
     # With a tiny eps, Adagrad moves a row as far for its first sample as the rate allows, however small the error.
     # With this one, the first steps are in proportion to the gradient, so the model does not memorize rare ids.

@@ -1,4 +1,4 @@
-"""`shardwise init`: a job file from a sample of the data."""
+"""Implements `shardwise init`, which drafts a job file from a sample of the data."""
 
 import json
 import math
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from orchestrator.cli import defaults
-from orchestrator.cli.doubts import doubtful_guesses
+from orchestrator.cli.guess_notes import doubtful_guesses
 from orchestrator.data import columns, ids
 from orchestrator.data.arrays import BadValueError
 from orchestrator.data.decode import Skipped, decode
@@ -31,12 +31,15 @@ from orchestrator.job.load import validated
 from orchestrator.job.schema import Job
 from planner.units import counted
 
-_NO = ("0", "false", "no", "n", "f", "none", "negative")
-_YES = ("1", "true", "yes", "y", "t", "click", "clicked", "positive")
+_NEGATIVE_WORDS = ("0", "false", "no", "n", "f", "none", "negative")
+_POSITIVE_WORDS = ("1", "true", "yes", "y", "t", "click", "clicked", "positive")
 
 
 def draft(data: str, job_file: Path, label: dict[str, Any], text: Text, skip_bad_rows: int = 0) -> tuple[str, str]:
-    """The job file's text, and a line on what was guessed. `label` has `name`, and what the flags say of it."""
+    """Returns the text of the job file, and a summary of what was guessed.
+
+    `label` has the label column's `name`, and `positive` or `threshold` if the command line gave them.
+    """
     pattern = absolute_path(data)
     files = survey(pattern, "DATA", [label["name"]], text, None)
     pieces = sampled_pieces(files, None)
@@ -51,13 +54,15 @@ def draft(data: str, job_file: Path, label: dict[str, Any], text: Text, skip_bad
     labels = sample.columns[label["name"]]
     features = {name: column for name, column in sample.columns.items() if column is not labels}
     rows = max(estimated_rows(files), len(labels.values))
-    label = _label(label, labels)
+    label = _complete_label(label, labels)
     data_set = DataSet(rows, len(files), _clicks(label, labels))
     guesses = {name: guess(column, data_set) for name, column in features.items()}
     guesses |= {name: Guess("skip", why) for name, why in sample.unusable.items()}
     if files[0].dialect and files[0].dialect.names == CRITEO:
         guesses |= {name: Guess("dense") for name in CRITEO[1:14]}
-    roles = {role: {name: one for name, one in guesses.items() if one.role == role} for role in ("dense", "id", "skip")}
+    roles: dict[str, dict[str, Guess]] = {"dense": {}, "id": {}, "skip": {}}
+    for name, one in guesses.items():
+        roles[one.role][name] = one
     notes = doubtful_guesses(guesses, features)
     for position in unnamed_fields(files):
         notes.append(f"Warning: field {position} has no name in the header, and is left out. To use it, give --names")
@@ -65,10 +70,11 @@ def draft(data: str, job_file: Path, label: dict[str, Any], text: Text, skip_bad
         raise UserError(_no_ids_message(data, roles, notes))
     notes += [f"Warning: {one}" for one in holdout_warnings(features, guesses, labels.name, data_set.clicks)]
 
-    path = data if "://" in data else os.path.relpath(os.path.realpath(data), job_file.parent.resolve())
-    path = os.path.abspath(data) if path.startswith("../../") else path
+    eval_fraction = 0.1 if rows >= 10 else 0
     lines = [f"# Guessed by `shardwise init` from about {rows:,} rows. Change whatever it got wrong.", "data:"]
-    lines += [f"  train: {_yaml(path)}", "  eval_fraction: 0.1  # the last tenth of the rows"][: 1 + (rows >= 10)]
+    lines.append(f"  train: {_yaml(_path_from(job_file, data))}")
+    if eval_fraction:
+        lines.append(f"  eval_fraction: {eval_fraction}  # the last tenth of the rows")
     lines.append(f"  label: {_yaml(label if len(label) > 1 else label['name'])}")
     if settings := text.model_dump(mode="json", exclude_defaults=True):
         lines.append(f"  text: {_yaml(settings)}")
@@ -78,15 +84,23 @@ def draft(data: str, job_file: Path, label: dict[str, Any], text: Text, skip_bad
         name: defaults.dense_transform(features[name].values, one.transform) for name, one in roles["dense"].items()
     }
     lines += _dense_lines(transforms) + _skipped_lines(roles["skip"]) + _table_lines(roles["id"])
-    lines += ["", *defaults.training_lines(rows, len(roles["id"]), eval_fraction=0.1 if rows >= 10 else 0)]
+    lines += ["", *defaults.training_lines(rows, len(roles["id"]), eval_fraction)]
     lines.append("workers: {min: 1, max: 1}  # `shardwise plan --workers 1:8` shows whether more would be faster")
     content = "\n".join(lines) + "\n"
-    clicks, warnings = _rehearse(content, pattern, labels)
+    clicks, warnings = _trial_read(content, pattern, labels)
     notes += [warning.removesuffix(".") for warning in warnings]
     summary = f"{counted(len(roles['id']), 'table')}, {counted(len(roles['dense']), 'dense column')}, {clicks}"
     if roles["skip"]:
         summary += "; left out " + ", ".join(f"{name} ({one.why})" for name, one in roles["skip"].items())
     return _with_notes(content, notes), ".\n".join([summary, *notes])
+
+
+def _path_from(job_file: Path, data: str) -> str:
+    """Returns the data's path for the job file: relative to that file, unless it is a URL or far from it."""
+    if "://" in data:
+        return data
+    relative = os.path.relpath(os.path.realpath(data), job_file.parent.resolve())
+    return os.path.abspath(data) if relative.startswith("../../") else relative
 
 
 def _no_ids_message(data: str, roles: dict[str, dict[str, Guess]], notes: list[str]) -> str:
@@ -110,7 +124,8 @@ def _with_notes(content: str, notes: list[str]) -> str:
     return "\n".join([first_line, *comments, rest])
 
 
-def _label(label: dict[str, Any], column: SampledColumn) -> dict[str, Any]:
+def _complete_label(label: dict[str, Any], column: SampledColumn) -> dict[str, Any]:
+    """Checks the label's settings against its sampled values, and guesses which value is a click if need be."""
     name = label["name"]
     if "threshold" in label:
         return label
@@ -119,9 +134,12 @@ def _label(label: dict[str, Any], column: SampledColumn) -> dict[str, Any]:
     except BadValueError as error:
         raise UserError(f"The label {name}: {error}.") from None
     seen = [word for word, _ in Counter(words.to_pylist()).most_common()]
-    shown = ", ".join(sorted(seen)[:12]) + ", ..." * (len(seen) > 12)
+    shown = ", ".join(sorted(seen)[:12])
+    if len(seen) > 12:
+        shown += ", ..."
     if len(seen) < 2:
-        raise UserError(f"The label {name} is {f'always {shown}' if seen else 'empty'}, so there is nothing to learn.")
+        problem = f"always {shown}" if seen else "empty"
+        raise UserError(f"The label {name} is {problem}, so there is nothing to learn.")
     if "positive" in label:
         if not columns.is_named(words, Label(**label).positive, column.rules).any():
             raise UserError(f"--positive: {name} is never {label['positive'][0]}. It holds: {shown}.")
@@ -133,17 +151,23 @@ def _label(label: dict[str, Any], column: SampledColumn) -> dict[str, Any]:
             f"The label {name} holds {shown}. Say which count as clicks: --threshold 8 for those from 8 on, or "
             "--positive VALUE."
         )
-    numbers = all(re.fullmatch(r"-?\d+", word) for word in seen)
-    positive = max(seen, key=int) if numbers else max(seen[::-1], key=_sounds_positive)
-    return label | {"positive": positive, "negative": seen[seen[0] == positive]}
+    if all(re.fullmatch(r"-?\d+", word) for word in seen):
+        positive = max(seen, key=int)
+    else:
+        positive = max(reversed(seen), key=_positivity)  # In a tie, the rarer value is the click.
+    negative = seen[1] if seen[0] == positive else seen[0]
+    return label | {"positive": positive, "negative": negative}
 
 
-def _sounds_positive(word: str) -> int:
-    return (word.lower() in _YES) - (word.lower() in _NO)
+def _positivity(word: str) -> int:
+    """Returns 1 for a word like "yes", -1 for a word like "no", and 0 for any other."""
+    if word.lower() in _POSITIVE_WORDS:
+        return 1
+    return -1 if word.lower() in _NEGATIVE_WORDS else 0
 
 
 def _clicks(label: dict[str, Any], column: SampledColumn) -> np.ndarray:
-    """Returns each sampled row's label as 0 or 1. A bad one counts as 0 here, and `_rehearse` reports it."""
+    """Returns each sampled row's label as 0 or 1. A bad one counts as 0 here, and `_trial_read` reports it."""
     settings = validated(Label, label, lambda _: "init")
     clicks = np.zeros(len(column.values))
     good = np.arange(len(column.values))
@@ -156,7 +180,7 @@ def _clicks(label: dict[str, Any], column: SampledColumn) -> np.ndarray:
     return clicks
 
 
-def _rehearse(content: str, data: str, labels: SampledColumn) -> tuple[str, list[str]]:
+def _trial_read(content: str, data: str, labels: SampledColumn) -> tuple[str, list[str]]:
     """Reads the sample as `train` would, so that what it would refuse is refused now.
 
     Returns a phrase on which labels are clicks, and the warnings that `train` would give.
@@ -198,13 +222,18 @@ def _table_lines(ids: dict[str, Guess]) -> list[str]:
     for name, one in ids.items():
         wanted = max(min(20 * one.distinct, 2 * one.distinct + 10**6), 1000)
         unit = 10 ** int(math.log10(wanted))
-        settings = {"rows": min(-(-wanted // unit) * unit, MAX_TABLE_ROWS)}
-        more = ({"separator": one.separator} if one.separator else {}) | ({"pooling": "mean"} if one.is_list else {})
-        lines.append(f"  {_yaml(name)}: {_yaml(settings | more)}  # about {counted(one.distinct, 'id')}")
+        rounded_up = -(-wanted // unit) * unit  # to one significant digit
+        settings: dict[str, Any] = {"rows": min(rounded_up, MAX_TABLE_ROWS)}
+        if one.separator:
+            settings["separator"] = one.separator
+        if one.is_list:
+            settings["pooling"] = "mean"
+        lines.append(f"  {_yaml(name)}: {_yaml(settings)}  # about {counted(one.distinct, 'id')}")
     return lines
 
 
 def _yaml(value: Any) -> str:
+    """Returns a value as YAML on one line, with quotes only where they are needed."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_yaml(key)}: {_yaml(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
@@ -215,8 +244,6 @@ def _yaml(value: Any) -> str:
         and value.lower() not in ("true", "false", "null")
     ):
         return value
-    return (
-        f"{value:_}"
-        if type(value) is int
-        else json.dumps(value, ensure_ascii=isinstance(value, str) and not value.isprintable())
-    )
+    if type(value) is int:
+        return f"{value:_}"
+    return json.dumps(value, ensure_ascii=isinstance(value, str) and not value.isprintable())

@@ -1,4 +1,4 @@
-"""What `shardwise init` says about the guesses that may be wrong, and how to change each."""
+"""The notes that `shardwise init` prints about guesses that may be wrong, each with how to change the guess."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -44,7 +44,7 @@ def doubtful_guesses(guesses: Mapping[str, Guess], columns: Mapping[str, Sampled
     for name, one in guesses.items():
         if one.doubt == "no_number":
             lines.append(
-                f"Warning: {name} is not dense: it looks like amounts, but {one.problem}. Mend it, or see --missing "
+                f"Warning: {name} is not dense: it looks like amounts, but {one.problem}. Fix it, or see --missing "
                 "and --decimal"
             )
     return lines

@@ -1,8 +1,8 @@
-"""`shardwise checkpoints`."""
+"""Implements `shardwise checkpoints`."""
 
 from contextlib import suppress
 
-from orchestrator.checkpoint.manifest import DamagedError, read_manifest, saved_points
+from orchestrator.checkpoint.manifest import DamagedError, Manifest, read_manifest, saved_points
 from orchestrator.checkpoint.reader import damage_in
 from orchestrator.errors import ShardwiseError, UserError
 from orchestrator.store import Store
@@ -10,25 +10,41 @@ from planner.units import counted, show_bytes
 
 
 def list_checkpoints(store: Store, verify: bool) -> None:
-    points, whole, faults = saved_points(store), set[str](), dict[str, None]()
+    """Print a line for each checkpoint, and then raise if any is damaged. `verify` also checks all their files."""
+    points = saved_points(store)
     if not points:
         raise UserError(f"{store.location} holds no checkpoint. Give the --run-dir of a run that has saved.")
     best_step = None
     with suppress(DamagedError):
-        best_step = (eval_state := read_manifest(store, *points[-1]).eval_state) and eval_state.best_step
+        if eval_state := read_manifest(store, *points[-1]).eval_state:
+            best_step = eval_state.best_step
+    verified_files: set[str] = set()
+    problems: list[str] = []
     for point in points:
         try:
             manifest = read_manifest(store, *point)
-            size_bytes = sum(part.bytes for part in (manifest.dense, *manifest.layers) if part)
-            chain = f"{'a base' if manifest.base else 'the seed'} and {counted(len(manifest.deltas), 'delta')}"
-            line = f"{manifest.samples:,} samples, {show_bytes(size_bytes)} in {chain}"
+            line = _summary(manifest)
             if point.step == best_step:
                 line += ", the best"
-            found = list(damage_in(store, manifest, whole)) if verify else []
+            damage = list(damage_in(store, manifest, verified_files)) if verify else []
         except DamagedError as error:
-            line, found = "unreadable", [error]
-        if point in saved_points(store):  # a running job may just have retired it
-            print(f"{point}: {line}" + (": DAMAGED" if found else ": whole" if verify else ""), flush=True)
-            faults |= dict.fromkeys(map(str, found))
-    if faults:
-        raise ShardwiseError("\n".join([*faults, "A resume falls back to the newest whole checkpoint."]))
+            line = "unreadable"
+            damage = [error]
+        if point not in saved_points(store):  # A running job has just deleted this checkpoint.
+            continue
+        if damage:
+            line += ": DAMAGED"
+        elif verify:
+            line += ": whole"
+        print(f"{point}: {line}", flush=True)
+        problems += map(str, damage)
+    if problems:
+        distinct = dict.fromkeys(problems)  # Checkpoints share files, so several may report the same damage.
+        raise ShardwiseError("\n".join([*distinct, "A resume falls back to the newest whole checkpoint."]))
+
+
+def _summary(manifest: Manifest) -> str:
+    size_bytes = sum(part.bytes for part in (manifest.dense, *manifest.layers) if part)
+    deltas = counted(len(manifest.deltas), "delta")
+    base = "a base" if manifest.base else "the initial weights"
+    return f"{manifest.samples:,} samples, {show_bytes(size_bytes)}: {deltas} over {base}"

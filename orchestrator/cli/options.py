@@ -1,4 +1,4 @@
-"""What several commands take."""
+"""The arguments and options that several commands share."""
 
 from pathlib import Path
 from typing import Annotated
@@ -15,14 +15,19 @@ Overrides = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Override a key, such as train.epochs=3."),
 ]
 Address = Annotated[
-    str | None, typer.Option(metavar="HOST:PORT", help="A Ray cluster to join; else a private Ray starts.")
+    str | None, typer.Option(metavar="HOST:PORT", help="The Ray cluster to join. Without one, a local Ray is started.")
 ]
 Profile = Annotated[
-    str | None, typer.Option(metavar="FILE|GPU", help="A file from `calibrate`, or a GPU such as a100-80g.")
+    str | None,
+    typer.Option(
+        metavar="FILE|GPU", help="The hardware to plan for: a file from `calibrate`, or a GPU such as a100-80g."
+    ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Step = Annotated[int | None, typer.Option(help="A kept checkpoint other than the newest.")]
-Edit = Annotated[int | None, typer.Option(help="Which edit of that step, if not the last; 0 is what training saved.")]
+Step = Annotated[int | None, typer.Option(help="Use the checkpoint of this step instead of the newest.")]
+Edit = Annotated[
+    int | None, typer.Option(help="Use this edit of the step's rows instead of the last. 0 is what training saved.")
+]
 
 
 def write_text(path: Path, text: str) -> None:

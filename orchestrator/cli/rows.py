@@ -1,4 +1,4 @@
-"""`shardwise rows`: the calls of `RowStore`, as commands."""
+"""The `shardwise rows` commands. Each calls the corresponding method of `RowStore`."""
 
 import json
 from dataclasses import asdict
@@ -14,9 +14,9 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Read and change rows by key, in a checkpoint or a running job.", no_args_is_help=True)
 
-Table = Annotated[str, typer.Argument(metavar="TABLE")]
-Pairs = Annotated[list[str] | None, typer.Argument(metavar="KEY=V1,V2,...")]
-File = Annotated[str, typer.Argument(metavar="FILE", help="Parquet.")]
+Table = Annotated[str, typer.Argument(metavar="TABLE", help="The table's name.")]
+Pairs = Annotated[list[str] | None, typer.Argument(metavar="KEY=V1,V2,...", help="A key and its vector.")]
+File = Annotated[str, typer.Argument(metavar="FILE", help="A Parquet file.")]
 _DASHES = "Put -- before keys that start with a minus sign."
 
 
@@ -25,26 +25,29 @@ def list_tables(run: Run, as_json: AsJson = False) -> None:
     """List the tables."""
     if not (tables := _open(run).tables()):
         raise UserError(f"{run} holds no table. Give the --run-dir of a run that has saved, or create one.")
-    lines = (
-        f"{t.name}: {t.rows:,} rows of {t.dim}, ids {t.ids}, optimizer {t.optimizer}" + ", created" * (not t.in_model)
-        for t in tables
-    )
-    print(json.dumps([asdict(table) for table in tables]) if as_json else "\n".join(lines))
+    if as_json:
+        print(json.dumps([asdict(table) for table in tables]))
+        return
+    for table in tables:
+        line = f"{table.name}: {table.rows:,} rows of {table.dim}, ids {table.ids}, optimizer {table.optimizer}"
+        print(line if table.in_model else f"{line}, created")
 
 
 @app.command()
 def create(
     run: Run,
     table: Table,
-    rows: Annotated[int, typer.Option()],
-    dim: Annotated[int, typer.Option()],
-    ids: Annotated[str, typer.Option(metavar="hash|index|exact")] = "hash",
-    optimizer: Annotated[str, typer.Option(metavar="TYPE")] = "rowwise_adagrad",
-    lr: float | None = None,
-    precision: Annotated[str, typer.Option(metavar="fp32|fp16")] = "fp32",
-    seed: int = 0,
+    rows: Annotated[int, typer.Option(help="The number of rows.")],
+    dim: Annotated[int, typer.Option(help="The embedding dimension.")],
+    ids: Annotated[str, typer.Option(metavar="hash|index|exact", help="How keys map to rows.")] = "hash",
+    optimizer: Annotated[
+        str, typer.Option(metavar="TYPE", help="The optimizer that `apply` uses.")
+    ] = "rowwise_adagrad",
+    lr: Annotated[float | None, typer.Option(help="The optimizer's learning rate.")] = None,
+    precision: Annotated[str, typer.Option(metavar="fp32|fp16", help="The precision of the weights.")] = "fp32",
+    seed: Annotated[int, typer.Option(help="The seed of the initial weights.")] = 0,
 ) -> None:
-    """Make a table beside the model's, or in a new folder."""
+    """Create a table that is not part of the model, in a run folder or a new folder."""
     _open(run).create(table, rows, dim, ids, seed, optimizer={"type": optimizer, "lr": lr}, precision=precision)
 
 
@@ -63,7 +66,7 @@ def read(
 
 @app.command(epilog=_DASHES)
 def write(run: Run, table: Table, pairs: Pairs = None, step: Step = None) -> None:
-    """Set rows."""
+    """Set each key's row to the given vector."""
     _open(run, step).write(table, *_parsed(pairs or []))
 
 
@@ -84,8 +87,8 @@ def load(
     run: Run,
     table: Table,
     file: File,
-    id_column: str | None = None,
-    vector_column: str | None = None,
+    id_column: Annotated[str | None, typer.Option(help="The file's column of ids.")] = None,
+    vector_column: Annotated[str | None, typer.Option(help="The file's column of vectors.")] = None,
     step: Step = None,
 ) -> None:
     """Set rows from a file of ids and vectors."""
@@ -99,7 +102,9 @@ def _open(run: str, step: int | None = None, edit: int | None = None) -> "RowSto
 
 
 def _parsed(pairs: list[str]) -> tuple[list[str], list[list[float]]]:
-    keys, rows = [], []
+    """Parse KEY=V1,V2,... arguments into the keys and their vectors."""
+    keys = []
+    rows = []
     for pair in pairs:
         key, equals, values = pair.rpartition("=")
         try:
