@@ -32,7 +32,7 @@ STEPS = {512: 400, 5120: 1100}
 def peer_stalls(rank: int, job_file: Path) -> dict[str, list[float]]:
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", f"file://{job_file.parent}/meeting", rank=rank, world_size=2)
+    dist.init_process_group("gloo", f"file://{job_file.parent}/rendezvous", rank=rank, world_size=2)
     job, folder = load_job(job_file), job_file.parent / "peer"
     trainer, samples, stalls_s = Trainer(job), Samples(job), {"save": [], "save_in_background": []}
     for method in [*stalls_s] * 3:

@@ -39,7 +39,7 @@ JOBS: dict[str, tuple[list[Shape], dict[str, Any], int, int]] = {
 
 def rivals(case: Case, workers: int) -> dict[str, Plan]:
     job = case.job(workers)
-    workload, hardware = run_spec.survey(job, History(case.store, print)).workload, hardware_of(job)
+    workload, hardware = run_spec.check(job, History(case.store, print)).workload, hardware_of(job)
     assert hardware is not None
     cluster = Cluster.uniform(hardware, workers, 2**33)
     plans = {}

@@ -99,12 +99,13 @@ def test_a_changed_job_is_refused_with_the_difference_and_nothing_is_touched(cas
 def test_a_run_folder_that_a_worker_cannot_see(case):
     @contextmanager
     def elsewhere(job):
-        with forked_backend(job) as group:
-            group.brief = lambda work: setattr(group, "work", replace(work, run_dir=str(case.folder / "local-disk")))
-            yield group
+        with forked_backend(job) as backend:
+            set_context = backend.set_context
+            backend.set_context = lambda context: set_context(replace(context, run_dir=str(case.folder / "local-disk")))
+            yield backend
 
     with pytest.raises(UserError, match="cannot see the run folder"):
-        case.train(1, group=elsewhere)
+        case.train(1, backend=elsewhere)
 
 
 def test_a_nan_stops_the_run_and_keeps_the_last_good_checkpoint(case):

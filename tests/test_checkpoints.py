@@ -273,7 +273,7 @@ def test_the_default_cadence_follows_the_cost_and_seconds_count_too():
     assert [due(2, 9, every_s=3), due(3, 9, every_s=3), due(99, 0, every_steps=10)] == ["no", "now", "no"]
 
 
-def test_marks_on_a_device_agree_with_those_on_the_host():
+def test_dirty_bits_on_a_device_agree_with_those_on_the_host():
     torch.manual_seed(0)
     host, ids = torch.randint(16, (200,), dtype=torch.uint8), torch.randint(200, (150,))
     device = host.clone()

@@ -1,4 +1,4 @@
-"""The controller's conduct over minutes, with a fake group and a fake clock. A step takes a second."""
+"""The controller's behaviour over minutes, with a simulated cluster and a fake clock. A step takes a second."""
 
 import pytest
 

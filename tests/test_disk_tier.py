@@ -48,7 +48,7 @@ def test_a_cache_over_a_disk_behaves_as_an_array(seed, dim, share, queued):
         [random.zipf(1.2, random.integers(90)) % len(held) for _ in range(30)],
     )
     for step, ids in enumerate(steps):
-        if step + 4 < len(steps) and random.random() < 0.8:  # a forecast may be wrong, or lacking
+        if step + 4 < len(steps) and random.random() < 0.8:  # the announced rows may be wrong, or missing
             cache.expect(step + 4, np.unique(steps[step + 4] + (random.random() < 0.2)).astype(np.int32) % len(held))
         cache.look_ahead(step)
         cache.translate(ids, slots := np.empty_like(ids), changing=step % 3 > 0)

@@ -41,7 +41,7 @@ def test_any_rank_may_die_or_hang(case, fault, rank):
     assert case.events("recovered")[0]["steps_redone"] == 2
 
 
-def test_a_death_before_the_first_checkpoint_goes_back_to_the_seed(case):
+def test_a_death_before_the_first_checkpoint_goes_back_to_the_initial_weights(case):
     assert survive(case, 2, {"step": 3, "do": "kill"}) == [("recovered", 0, 2)]
 
 
@@ -120,25 +120,25 @@ def test_stop_saves_the_step_and_the_same_command_carries_on(case):
 
 
 def test_a_relu_model_on_real_data_differs_less_through_faults_than_between_seeds(tmp_path, public_data):
-    def auc(name, seed, workers, group=forked_backend):
+    def auc(name, seed, workers, backend=forked_backend):
         case = Case(tmp_path / name)
         case.file = ROOT / "jobs" / "movietweetings.yaml"
         data = public_data / "movietweetings" / "likes.parquet"
-        result = case.train(workers, group, data__train=data, train__seed=seed, checkpoint__every_steps=100)
+        result = case.train(workers, backend, data__train=data, train__seed=seed, checkpoint__every_steps=100)
         return result["auc"], case.changes()
 
     @contextmanager
-    def killing_at_step_200(work):
-        with forked_backend(work) as group:
-            call = group.call
+    def killing_at_step_200(job):
+        with forked_backend(job) as backend:
+            call = backend.call
 
             def kill_then_call(worker, number, method, arguments):
                 if (worker, method, arguments) == (0, "train", (300,)):
-                    group.workers[0][0].kill()
+                    backend.workers[0][0].kill()
                 call(worker, number, method, arguments)
 
-            group.call = kill_then_call
-            yield group
+            backend.call = kill_then_call
+            yield backend
 
     (calm, _), (reseeded, _) = auc("calm", 0, 1), auc("reseeded", 1, 1)
     disturbed, changes = auc("disturbed", 0, "1:2", killing_at_step_200)

@@ -15,25 +15,25 @@ from orchestrator.worker.status import AbortedError, WorkerStatus
 from tests.support.forked import CONTEXT, FolderRendezvousStore
 
 
-def linked(folder):
+def status_and_groups(folder):
     status = WorkerStatus("node")
     return status, ProcessGroups(FolderRendezvousStore(folder), status, torch.device("cpu"), "127.0.0.1")
 
 
 def peer(folder, late_s):
     process_groups._CONNECT_TIMEOUT = timedelta(seconds=2)
-    own = linked(folder)[1]
+    own = status_and_groups(folder)[1]
     own.join(1, 1, 2)
     threading.Event().wait(late_s)
     dist.all_reduce(torch.ones(1))
     threading.Event().wait()
 
 
-def test_a_meeting_and_a_collective_can_be_aborted_but_never_time_out(tmp_path, monkeypatch):
+def test_a_rendezvous_and_a_collective_can_be_aborted_but_never_time_out(tmp_path, monkeypatch):
     monkeypatch.setattr(process_groups, "_CONNECT_TIMEOUT", timedelta(seconds=2))
     other = CONTEXT.Process(target=peer, args=(tmp_path, 2.5), daemon=True)
     other.start()
-    status, own = linked(tmp_path)
+    status, own = status_and_groups(tmp_path)
     try:
         with pytest.raises(AbortedError), status.running(0):
             threading.Timer(0.2, status.interrupt, [Interrupts(abort_through=0)]).start()

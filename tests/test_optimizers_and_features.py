@@ -122,7 +122,9 @@ def test_smaller_numbers_take_effect_and_stay_close(case, precision):
 def test_stochastic_rounding_keeps_steps_that_fp16_would_lose_however_rows_are_shared_out():
     def stepped(shares):
         weight, ids, gradient = np.ones((500, 4), np.float16), np.arange(500), np.ones((1, 4), np.float32)
-        shard = cpu_kernel.Shard(cpu_kernel.RULE_CODES["sgd"], dim=4, padded_dim=4, half=1, weight=weight.ctypes.data)
+        shard = cpu_kernel.ShardAddresses(
+            cpu_kernel.RULE_CODES["sgd"], dim=4, padded_dim=4, half=1, weight=weight.ctypes.data
+        )
         for step in range(100):
             for share in range(shares):
                 settings = cpu_kernel.Settings(step=step + 1.0, lr=1e-4)

@@ -14,7 +14,7 @@ from tests.support.nodes import ray_nodes
 from tests.support.runs import ROOT, wait_until
 
 
-def test_board_draining_and_the_choice_of_device():
+def test_the_rendezvous_store_draining_and_the_choice_of_device():
     with ray_nodes() as cluster, ray.init(cluster.address, log_to_driver=False):
         rendezvous = ray_private.RayRendezvousStore("run")
         rendezvous.post("1/a", b"\x00x")

@@ -96,14 +96,14 @@ def test_a_run_with_its_data_and_folder_on_s3_obeys_status_resize_and_stop(bucke
 @contextmanager
 def with_environment(job):
     """Forked workers have the environment of the process that they are forked from, which knew no S3."""
-    with forked_backend(job) as group:
-        group.environment = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
-        yield group
+    with forked_backend(job) as backend:
+        backend.environment = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
+        yield backend
 
 
 def test_exact_ids_edits_reports_and_predictions_work_on_s3(bucket, case):
     case.update(tables={"user": {"ids": "exact"}}, data={"eval": "clicks.parquet"}).run_dir = f"{bucket}/exact"
-    result = case.train(1, group=with_environment)
+    result = case.train(1, backend=with_environment)
     assert api.evaluate(case.run_dir, case.folder / "clicks.parquet")["auc"] == pytest.approx(result["auc"], abs=1e-6)
     (rows := RowStore(case.run_dir)).write("user", ["u1"], [[2] * 8])
     assert rows.read("user", ["u1"]).tolist() == [[2] * 8]

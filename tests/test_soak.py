@@ -59,7 +59,7 @@ def torment(case, faults, footprints):
 
 
 @pytest.mark.parametrize(
-    ("group", "faults", "peer_steps", "storage"),
+    ("backend", "faults", "peer_steps", "storage"),
     [
         (forked_backend, 200, None, "memory"),
         (forked_backend, 50, 3, "memory"),
@@ -68,7 +68,7 @@ def torment(case, faults, footprints):
     ],
     ids=["bare", "peers", "disk", "ray"],
 )
-def test_random_resizes_kills_and_hangs_change_nothing_and_leak_nothing(tmp_path, group, faults, peer_steps, storage):
+def test_random_resizes_kills_and_hangs_change_nothing_and_leak_nothing(tmp_path, backend, faults, peer_steps, storage):
     settings = {
         "optimizer": STEADY,
         "tables": {"user": {"rows": 3000}},
@@ -94,7 +94,7 @@ def test_random_resizes_kills_and_hangs_change_nothing_and_leak_nothing(tmp_path
 
     tormentor = threading.Thread(target=torment_then_stop, daemon=True)
     tormentor.start()
-    case.train("1:4", group, tables__user__storage=storage)
+    case.train("1:4", backend, tables__user__storage=storage)
     tormentor.join()
     assert errors == []
 

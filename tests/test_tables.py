@@ -121,8 +121,8 @@ def test_fbgemm_takes_each_rule_as_a_gpu_would_get_it_and_keeps_the_state_that_w
 
 
 def save_as_dtensors(job, plan, rank, folder):
-    links = ProcessGroups(FolderRendezvousStore(folder / "board"), WorkerStatus(""), CPU, "127.0.0.1")
-    links.join(0, rank, 2)
+    groups = ProcessGroups(FolderRendezvousStore(folder / "rendezvous"), WorkerStatus(""), CPU, "127.0.0.1")
+    groups.join(0, rank, 2)
     arena = Arena(table_specs(job))
     for rows in plan.held_by(rank).values():
         fill(None, 0, arena.tables, [rows], arena.put)

@@ -56,7 +56,7 @@ def _serve(pipe: Connection, rank: int, world: int, folder: Path) -> None:
     import torch
 
     torch.set_num_threads(1)
-    torch.distributed.init_process_group("gloo", f"file://{folder}/meeting-{world}", rank=rank, world_size=world)
+    torch.distributed.init_process_group("gloo", f"file://{folder}/rendezvous-{world}", rank=rank, world_size=world)
     worker = _Rank(rank, world)
     while True:
         method, arguments = pipe.recv()

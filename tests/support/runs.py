@@ -109,11 +109,11 @@ class Case:
         overrides = [f"{key.replace('__', '.')}={value}" for key, value in settings.items()]
         return load_job(self.file, overrides, None if workers is None else str(workers))
 
-    def train(self, workers=1, group=forked_backend, **settings):
+    def train(self, workers=1, backend=forked_backend, **settings):
         """In this process. What the run says is kept in `said`."""
         output = io.StringIO()
         try:
-            return run.train(self.job(workers, **settings), str(self.run_dir), group, Console(file=output))
+            return run.train(self.job(workers, **settings), str(self.run_dir), backend, Console(file=output))
         finally:
             self.said = output.getvalue()
             print(self.said)
