@@ -48,7 +48,7 @@ def test_a_cache_over_a_disk_behaves_as_an_array(seed, dim, share, queued):
         [random.zipf(1.2, random.integers(90)) % len(held) for _ in range(30)],
     )
     for step, ids in enumerate(steps):
-        if step + 4 < len(steps) and random.random() < 0.8:  # a forecast may be wrong, or lacking
+        if step + 4 < len(steps) and random.random() < 0.8:  # the announced rows may be wrong, or missing
             cache.expect(step + 4, np.unique(steps[step + 4] + (random.random() < 0.2)).astype(np.int32) % len(held))
         cache.look_ahead(step)
         cache.translate(ids, slots := np.empty_like(ids), changing=step % 3 > 0)
@@ -133,7 +133,7 @@ def test_a_disk_that_is_too_small_or_unusable_is_refused_at_the_start(case):
 
 def test_rows_bypass_the_page_cache_and_give_their_blocks_back(tmp_path):
     store = disk.Disk([TableSpec("t", 2**16, 16, "sgd")], str(tmp_path))
-    store.exchange("t", disk.Side.of(np.arange(2**16), {"weight": np.ones((2**16, 16), np.float32)}))
+    store.exchange("t", disk.RowBuffers.of(np.arange(2**16), {"weight": np.ones((2**16, 16), np.float32)}))
     assert os.fstat(store._file.fileno()).st_blocks * 512 >= 4 * MIB
     store.release(Rows("t", 0, 3 * 2**14))
     assert os.fstat(store._file.fileno()).st_blocks * 512 < 1.1 * MIB
