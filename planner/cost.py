@@ -1,4 +1,8 @@
-"""What each way of placing each table costs each worker, in named parts of time and memory."""
+"""The cost model: the time and memory that each possible placement of each table costs each worker.
+
+Throughout the planner, a "whole" table is sharded table-wise and a "split" table row-wise. A placement of all tables is
+an array of "owners", which has for each table the rank that holds it, or `SPLIT`.
+"""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -11,19 +15,23 @@ from planner.plan import Placement, Plan, block_rows, can_split
 from planner.rules import RULES
 from planner.specs import CHECKPOINT_SHARE, Cluster, Workload
 
-#: Stands for "row-wise" in an array of owners.
+#: In an array of owners, this marks a table that is sharded row-wise.
 SPLIT = -1
+#: A cost in named parts, such as "lookup" and "update".
 Parts = dict[str, np.ndarray]
 
-_FLOAT_BYTES, _LINE_BYTES = 4, 64
-#: A table of this size finds half of its rows in the processor's cache.
-_CACHED_BYTES = 2**21
-#: Sizes, bag lengths and ids on the way out, then embeddings, then their gradients.
+_FLOAT_BYTES = 4
+_CACHE_LINE_BYTES = 64
+#: For a table of this size, half of the rows that are looked up are found in the processor's cache.
+_HALF_CACHED_BYTES = 2**21
+#: Three collectives send the sizes, bag lengths and ids, one returns the embeddings, and one sends their gradients.
 _COLLECTIVES_PER_SHARDING = 5
-#: Copies that live at once during a step: as received, reordered, and as the kernel's scratch.
-_ID_COPIES, _POOLED_COPIES, _ACTIVATION_COPIES = 6, 5, 3
-#: Of the tables: what the allocator cannot reuse around the many small pieces of the undo log.
-_SLACK = 0.03
+#: How many copies of each exist at once during a step: as received, as reordered, and as the kernel's scratch space.
+_ID_COPIES = 6
+_POOLED_COPIES = 5
+_ACTIVATION_COPIES = 3
+#: The memory that the allocator cannot reuse around the undo log's many small pieces, as a share of the tables.
+_FRAGMENTATION_SHARE = 0.03
 
 
 @dataclass(frozen=True)
@@ -33,7 +41,7 @@ class Estimate:
     plan: Plan
     time_parts_s: Parts
     memory_parts_bytes: Parts
-    #: With each table in the tier that the plan has it in.
+    #: The workload with `cached` set for each table that the plan spills.
     workload: Workload
 
     @cached_property
@@ -46,7 +54,7 @@ class Estimate:
 
     @property
     def step_s(self) -> float:
-        """Workers wait for each other, so the slowest sets the pace."""
+        """The time of a step, which is the slowest worker's time, since workers wait for each other."""
         return float(self.seconds.max())
 
 
@@ -55,13 +63,17 @@ def total(parts: Parts) -> np.ndarray:
 
 
 class Costs:
-    """The `whole` and `split` arrays are [table, rank]: what a table adds if it is there, or if it is split."""
+    """The costs of one workload on one cluster, as arrays that the search can add up quickly."""
 
     def __init__(self, workload: Workload, cluster: Cluster) -> None:
-        self.workload, self.cluster, self.workers = workload, cluster, cluster.workers
-        tables, batch = workload.tables, workload.global_batch
+        self.workload = workload
+        self.cluster = cluster
+        self.workers = cluster.workers
+        tables = workload.tables
+        batch = workload.global_batch
 
         def column(values: list[float]) -> np.ndarray:
+            """One value for each table, in a shape that broadcasts against [table, rank]."""
             return np.array(values, np.float64)[:, None]
 
         self._rows = column([table.rows for table in tables])
@@ -75,177 +87,215 @@ class Costs:
         self._distinct = column([table.distinct_rows(batch) for table in tables])
         self._spilled = column([table.cached is not None for table in tables])
         self._resident = column([table.cached or 1 for table in tables])
-        self._lead_steps, self._on_cpu = tiers.lead_steps(workload), cluster.hardware.device == "cpu"
+        self._lead_steps = tiers.lead_steps(workload)
+        self._on_cpu = cluster.hardware.device == "cpu"
         self._spill_s = column([tiers.spill_s(t, batch, self._lead_steps, cluster.hardware.device) for t in tables])
 
+        # If a table is split: where its shards begin and end, their rows, and each shard's share of the lookups.
         blocks = column([block_rows(table.rows, self.workers) for table in tables])
-        edges = self._edges = np.minimum(blocks * np.arange(self.workers + 1), self._rows)
-        self._split_rows = np.diff(edges)
+        self._edges = np.minimum(blocks * np.arange(self.workers + 1), self._rows)
+        self._split_rows = np.diff(self._edges)
         self._split_share = self._split_rows / self._rows
         for number, table in enumerate(tables):
             if table.load:
-                grid, cumulative = (
-                    np.linspace(0, table.rows, len(table.load) + 1),
-                    np.cumsum([0, *table.load]),
-                )
-                self._split_share[number] = np.diff(np.interp(edges[number], grid, cumulative))
+                load_edges = np.linspace(0, table.rows, len(table.load) + 1)
+                cumulative_load = np.cumsum([0, *table.load])
+                self._split_share[number] = np.diff(np.interp(self._edges[number], load_edges, cumulative_load))
 
         splittable = np.array([can_split(table.rows, self.workers) for table in tables])
         pins = np.array([table.pin or "" for table in tables])
-        self.may_split = splittable & ((pins == "row_wise") | (pins == "") & (self.workers > 1))
+        #: [table] Which shardings the search may choose.
+        self.may_split = splittable & ((pins == "row_wise") | ((pins == "") & (self.workers > 1)))
         self.may_stay_whole = (pins != "row_wise") | ~splittable
 
-        shape = self._split_rows.shape
-        self.whole_s = np.broadcast_to(total(self._time_parts(split=False)), shape)
+        #: [table, rank] The time that a table adds to a rank if that rank holds all of it, and if the table is split.
+        self.whole_s = np.broadcast_to(total(self._time_parts(split=False)), self._split_rows.shape)
         self.split_s = total(self._time_parts(split=True))
+        #: [table] The memory that a whole table takes on its owner.
         self.whole_bytes = total(self._memory_parts(split=False))[:, 0]
+        #: [table, rank] The memory that a split table takes on each rank.
         self.split_bytes = total(self._memory_parts(split=True))
+        #: [rank] The time that does not depend on the placement.
         self.common_s = total(self._common_time_parts())
+        #: [rank] The memory that is free for tables.
         self.room_bytes = np.array(cluster.memory_bytes) - total(self._common_memory_parts())
 
     @cached_property
     def sharding_s(self) -> float:
-        """What each of the two shardings costs by being used at all."""
+        """The fixed time of a sharding type's collectives, which is paid once if any table uses that type."""
         return _COLLECTIVES_PER_SHARDING * self._collective_s
 
     def shardings_s(self, owners: np.ndarray) -> float:
-        return self.sharding_s * (bool((owners == SPLIT).any()) + bool((owners != SPLIT).any()))
+        """The fixed time of all the sharding types that a placement uses."""
+        types_in_use = int((owners == SPLIT).any()) + int((owners != SPLIT).any())
+        return self.sharding_s * types_in_use
 
     def owners_of(self, plan: Plan) -> np.ndarray:
         owners = (plan.tables[table.name].owner for table in self.workload.tables)
         return np.array([SPLIT if owner is None else owner for owner in owners])
 
-    def held_bytes(self, numbers: np.ndarray, starts: np.ndarray, stops: np.ndarray, rank: int) -> np.ndarray:
-        """The bytes of some tables' ranges that would stay on `rank` if the tables were split."""
-        edges = self._edges[numbers]
+    def held_bytes(self, tables: np.ndarray, starts: np.ndarray, stops: np.ndarray, rank: int) -> np.ndarray:
+        """For one range of rows in each of `tables`, the bytes of it that `rank` would hold if the table were split."""
+        edges = self._edges[tables]
         shared = np.minimum(stops, edges[:, rank + 1]) - np.maximum(starts, edges[:, rank])
-        return np.maximum(shared, 0) * self._row_bytes[numbers, 0]
+        return np.maximum(shared, 0) * self._row_bytes[tables, 0]
 
     def estimate(self, owners: np.ndarray) -> Estimate:
+        """The plan that has these owners, with its costs."""
+
         def summed(whole: Parts, split: Parts, common: Parts) -> Parts:
-            parts = {name: self.by_rank(owners, whole[name], split[name]) for name in whole}
+            parts = {name: self._sum_by_rank(owners, whole[name], split[name]) for name in whole}
             return {name: parts.get(name, 0) + common.get(name, 0) + np.zeros(self.workers) for name in parts | common}
 
-        time = summed(self._time_parts(False), self._time_parts(True), self._common_time_parts())
+        time = summed(self._time_parts(split=False), self._time_parts(split=True), self._common_time_parts())
         time["exchange"] += self.shardings_s(owners)
-        memory = summed(self._memory_parts(False), self._memory_parts(True), self._common_memory_parts())
+        memory = summed(self._memory_parts(split=False), self._memory_parts(split=True), self._common_memory_parts())
         placements = {
             table.name: Placement(table.rows, None if owner == SPLIT else int(owner), table.cached)
             for table, owner in zip(self.workload.tables, owners, strict=True)
         }
         return Estimate(Plan(self.workers, placements, self._lead_steps), time, memory, self.workload)
 
-    def by_rank(self, owners: np.ndarray, whole: np.ndarray, split: np.ndarray) -> np.ndarray:
-        shape, kept = self._split_rows.shape, np.flatnonzero(owners != SPLIT)
-        own = np.bincount(owners[kept], np.broadcast_to(whole, shape)[kept, owners[kept]], self.workers)
-        return own + np.broadcast_to(split, shape)[owners == SPLIT].sum(axis=0)
+    def _sum_by_rank(self, owners: np.ndarray, whole: np.ndarray, split: np.ndarray) -> np.ndarray:
+        """Each rank's total of a cost: `whole` for the tables that it owns, plus `split` for the split tables."""
+        shape = self._split_rows.shape
+        tables = np.flatnonzero(owners != SPLIT)
+        ranks = owners[tables]
+        owned = np.bincount(ranks, np.broadcast_to(whole, shape)[tables, ranks], self.workers)
+        return owned + np.broadcast_to(split, shape)[owners == SPLIT].sum(axis=0)
 
     @cached_property
-    def byte_s(self) -> np.ndarray:
-        """For a byte addressed evenly to all ranks. Its own share is free; a machine's workers share its network."""
-        unit, sizes = self.cluster.hardware.rates, Counter(self.cluster.nodes)
-        near = np.array([sizes[node] for node in self.cluster.nodes])
-        return ((near - 1) * unit.node_byte_s + (self.workers - near) * near * unit.network_byte_s) / self.workers
+    def _all_to_all_byte_s(self) -> np.ndarray:
+        """Each rank's time for one byte of an all-to-all whose bytes go evenly to all ranks.
+
+        What a rank sends to itself is free. The workers of one machine share its network link.
+        """
+        rates = self.cluster.hardware.rates
+        workers_on = Counter(self.cluster.nodes)
+        local = np.array([workers_on[node] for node in self.cluster.nodes])
+        return ((local - 1) * rates.node_byte_s + (self.workers - local) * local * rates.network_byte_s) / self.workers
+
+    @property
+    def _ring_byte_s(self) -> float:
+        """The time for one byte to go round a ring. A ring enters each machine once, so workers do not share a link."""
+        rates = self.cluster.hardware.rates
+        slowest_s = rates.network_byte_s if len(set(self.cluster.nodes)) > 1 else rates.node_byte_s
+        return slowest_s * (self.workers - 1) / self.workers
 
     @property
     def _collective_s(self) -> float:
-        unit = self.cluster.hardware.rates
-        one_s = unit.network_collective_s if len(set(self.cluster.nodes)) > 1 else unit.node_collective_s
-        return one_s * float(np.log2(self.workers)) * self.cluster.crowding
+        """The latency of one collective among all workers."""
+        rates = self.cluster.hardware.rates
+        pair_s = rates.network_collective_s if len(set(self.cluster.nodes)) > 1 else rates.node_collective_s
+        return pair_s * float(np.log2(self.workers)) * self.cluster.crowding
 
     def _time_parts(self, split: bool) -> Parts:
-        """A split table shares out its ids, but every worker pools and sends a partial sum for every bag."""
-        unit, dim = self.cluster.hardware.rates, self._dim
+        """The time that each table takes on a rank that holds it.
+
+        The ids of a split table are divided among the workers, but every worker pools and sends a partial sum for
+        every bag.
+        """
+        rates = self.cluster.hardware.rates
         share = self._split_share if split else 1.0
-        ids, distinct, pooled = self._ids * share, self._distinct * share, self._bags * dim
+        ids = self._ids * share
+        distinct = self._distinct * share
+        pooled_floats = self._bags * self._dim
         table_bytes = self._rows * self._row_bytes
-        missed = distinct * table_bytes / (table_bytes + _CACHED_BYTES)
-        parts = {
-            "lookup": ids * (unit.lookup_id_s + dim * unit.lookup_float_s)
-            + missed * np.ceil(self._weight_bytes / _LINE_BYTES) * unit.lookup_line_s
-            + pooled * unit.pooled_float_s,
-            "update": ids * (unit.update_id_s + dim * unit.update_float_s)
-            + distinct * unit.update_row_s
-            + missed * np.ceil(self._row_bytes / _LINE_BYTES) * unit.update_line_s,
-            "exchange": (
-                ids * self.workload.id_bytes + 4 * self._bags + 2 * pooled * self.workload.exchange_float_bytes
-            )
-            * self.byte_s,
-        }
-        parts["update"] = parts["update"] * self._learns
+        cache_misses = distinct * table_bytes / (table_bytes + _HALF_CACHED_BYTES)
+        lookup_s = (
+            ids * (rates.lookup_id_s + self._dim * rates.lookup_float_s)
+            + cache_misses * np.ceil(self._weight_bytes / _CACHE_LINE_BYTES) * rates.lookup_line_s
+            + pooled_floats * rates.pooled_float_s
+        )
+        update_s = (
+            ids * (rates.update_id_s + self._dim * rates.update_float_s)
+            + distinct * rates.update_row_s
+            + cache_misses * np.ceil(self._row_bytes / _CACHE_LINE_BYTES) * rates.update_line_s
+        )
+        # Ids and bag lengths arrive, pooled embeddings leave, and their gradients come back.
+        exchanged_bytes = (
+            ids * self.workload.id_bytes + 4 * self._bags + 2 * pooled_floats * self.workload.exchange_float_bytes
+        )
+        exchange_s = exchanged_bytes * self._all_to_all_byte_s
         if split and self.workers > 1:
-            routing_s = self._ids / self.workers * unit.split_id_s + self._bags * unit.split_bag_s
-            parts["exchange"] = parts["exchange"] + routing_s + pooled * unit.split_float_s
+            routing_s = self._ids / self.workers * rates.split_id_s + self._bags * rates.split_bag_s
+            exchange_s = exchange_s + routing_s + pooled_floats * rates.split_float_s
+        parts = {"lookup": lookup_s, "update": update_s * self._learns, "exchange": exchange_s}
         parts = {name: seconds * self.cluster.crowding for name, seconds in parts.items()}
-        # Counted in full, although much of it passes while the worker computes.
-        return parts | ({"disk" if self._on_cpu else "host memory": self._spill_s * share} if self._lead_steps else {})
+        if self._lead_steps:
+            # This time is counted in full, although much of it overlaps with the worker's computation.
+            parts["disk" if self._on_cpu else "host memory"] = self._spill_s * share
+        return parts
 
     def _common_time_parts(self) -> Parts:
-        unit, work, dense = self.cluster.hardware.rates, self.workload, self.workload.dense
-        samples = -(-work.global_batch // self.workers)
-        share = samples / work.global_batch
-        values = share * (self._ids + self._bags).sum() + samples * work.input_floats
-        columns = self._bags.sum() / work.global_batch
+        """The time that each rank takes wherever the tables are."""
+        rates = self.cluster.hardware.rates
+        workload = self.workload
+        dense = workload.dense
+        samples = -(-workload.global_batch // self.workers)
+        share = samples / workload.global_batch
+        values = share * (self._ids + self._bags).sum() + samples * workload.input_floats
+        columns = self._bags.sum() / workload.global_batch
+        pooled_floats = share * (self._bags * self._dim).sum()
+        # The backward pass has two matrix products for each one of the forward pass.
+        dense_sample_s = 3 * dense.flops * rates.flop_s + dense.activations * rates.activation_s
         parts = {
-            "input": samples * unit.input_sample_s + values * unit.input_value_s,
-            "lookup": unit.step_s + columns * unit.column_s + share * (self._bags * self._dim).sum() * unit.own_float_s,
-            # The backward pass has two products for each one of the forward pass.
-            "dense": samples * (3 * dense.flops * unit.flop_s + dense.activations * unit.activation_s)
-            + dense.parameters * unit.parameter_s,
+            "input": samples * rates.input_sample_s + values * rates.input_value_s,
+            "lookup": rates.step_s + columns * rates.column_s + pooled_floats * rates.own_float_s,
+            "dense": samples * dense_sample_s + dense.parameters * rates.parameter_s,
             "all-reduce": 2 * dense.parameters * _FLOAT_BYTES * self._ring_byte_s,
         }
         parts = {name: np.full(self.workers, seconds * self.cluster.crowding) for name, seconds in parts.items()}
         return parts | {"all-reduce": parts["all-reduce"] + self._collective_s}
 
-    @property
-    def _ring_byte_s(self) -> float:
-        """A ring enters each machine once, so its workers do not compete for the network."""
-        unit = self.cluster.hardware.rates
-        slowest_s = unit.network_byte_s if len(set(self.cluster.nodes)) > 1 else unit.node_byte_s
-        return slowest_s * (self.workers - 1) / self.workers
-
     def _memory_parts(self, split: bool) -> Parts:
-        rows, share = (self._split_rows, self._split_share) if split else (self._rows, 1.0)
-        # A worker mirrors another's rows, but if each has room for its own twice, equals have room for that.
-        spare_share = CHECKPOINT_SHARE * (self.workload.checkpoint_bytes is None) + self.workload.mirrored * (
-            self.workers > 1
-        )
+        """The memory that each table takes on a rank that holds it."""
+        rows = self._split_rows if split else self._rows
+        share = self._split_share if split else 1.0
+        copied_share = CHECKPOINT_SHARE if self.workload.checkpoint_bytes is None else 0.0
+        if self.workload.has_replicas and self.workers > 1:
+            # The replica holds another worker's rows. Among equal workers it is enough to count one's own rows twice.
+            copied_share += 1
+        resident_rows = rows * self._resident
+        dirty_bits_bytes = rows  # a byte for each row
         ids_bytes = _ID_COPIES * (self._ids * share + self._bags) * self.workload.id_bytes
-        resident = rows * self._resident
+        pooled_bytes = _POOLED_COPIES * self._bags * self._dim * _FLOAT_BYTES
         parts = {
-            "weights": np.ceil(resident * self._weight_bytes),
-            "optimizer state": np.ceil(resident * (self._row_bytes - self._weight_bytes)),
-            "checkpoints": np.ceil(
-                rows + spare_share * resident * self._row_bytes
-            ),  # with a byte of marks for each row
-            "buffers": np.ceil(
-                ids_bytes + _POOLED_COPIES * self._bags * self._dim * _FLOAT_BYTES + _SLACK * resident * self._row_bytes
-            ),
+            "weights": np.ceil(resident_rows * self._weight_bytes),
+            "optimizer state": np.ceil(resident_rows * (self._row_bytes - self._weight_bytes)),
+            "checkpoints": np.ceil(dirty_bits_bytes + copied_share * resident_rows * self._row_bytes),
+            "buffers": np.ceil(ids_bytes + pooled_bytes + _FRAGMENTATION_SHARE * resident_rows * self._row_bytes),
         }
-        slot_bytes = tiers.LEDGER_BYTES + (tiers.WINDOW_SHARE + tiers.LEAD_SHARE) * self._row_bytes
-        cache_bytes = np.ceil(self._spilled * (rows * tiers.INDEX_BYTES + resident * slot_bytes))
-        if not self._on_cpu:  # fbgemm caches only weights, and keeps on the GPU only the state that is one float a row
+        if not self._on_cpu:
+            # For a spilled table, fbgemm caches only weights, and keeps only the row-wise optimizer state on the GPU.
             state_bytes = np.where(self._spilled, self._per_row_bytes, self._row_bytes - self._weight_bytes)
             parts["optimizer state"] = rows * state_bytes
-        return parts | ({"cache upkeep": cache_bytes} if self._lead_steps else {})
+        if self._lead_steps:
+            slot_bytes = tiers.SLOT_RECORD_BYTES + (tiers.WINDOW_SHARE + tiers.LEAD_SHARE) * self._row_bytes
+            parts["cache upkeep"] = np.ceil(self._spilled * (rows * tiers.INDEX_BYTES + resident_rows * slot_bytes))
+        return parts
 
     def _common_memory_parts(self) -> Parts:
-        work, dense = self.workload, self.workload.dense
-        samples = -(-work.global_batch // self.workers)
-        share = samples / work.global_batch
-        ids, pooled = share * (self._ids + self._bags).sum(), share * (self._bags * self._dim).sum()
-        records_bytes = (ids + samples * work.input_floats) * _FLOAT_BYTES * work.read_ahead_steps
+        """The memory that each rank takes wherever the tables are."""
+        workload = self.workload
+        dense = workload.dense
+        samples = -(-workload.global_batch // self.workers)
+        share = samples / workload.global_batch
+        ids = share * (self._ids + self._bags).sum()
+        pooled_floats = share * (self._bags * self._dim).sum()
+        records_bytes = (ids + samples * workload.input_floats) * _FLOAT_BYTES * workload.read_ahead_steps
+        exchange_bytes = _ID_COPIES * ids * workload.id_bytes + _POOLED_COPIES * pooled_floats * _FLOAT_BYTES
+        # A parameter has its weight, its gradient, its place in the all-reduce's buffer, and its optimizer state.
+        parameters_bytes = dense.parameters * (3 + workload.dense_states) * _FLOAT_BYTES
+        activations_bytes = _ACTIVATION_COPIES * dense.activations * samples * workload.activation_bytes
+        dense_state_bytes = dense.parameters * (1 + workload.dense_states) * _FLOAT_BYTES
+        copies = 2 if workload.has_replicas else 1
         parts = {
-            "buffers": _ID_COPIES * ids * self.workload.id_bytes
-            + _POOLED_COPIES * pooled * _FLOAT_BYTES
-            + 2 * records_bytes,
-            # Weights, gradients, the all-reduce's buffer, and optimizer state.
-            "dense model": dense.parameters * (3 + work.dense_states) * _FLOAT_BYTES
-            + _ACTIVATION_COPIES * dense.activations * samples * work.activation_bytes,
-            "checkpoints": work.chunk_bytes
-            + (work.checkpoint_bytes or 0)
-            + dense.parameters * (1 + work.dense_states) * _FLOAT_BYTES * (2 + 2 * work.mirrored),
+            "buffers": exchange_bytes + 2 * records_bytes,
+            "dense model": parameters_bytes + activations_bytes,
+            "checkpoints": workload.chunk_bytes + (workload.checkpoint_bytes or 0) + dense_state_bytes * (2 * copies),
         }
-        if self._lead_steps:  # the coming steps are read a second time
-            parts["cache upkeep"] = tiers.DISK_BUFFER_BYTES * (1 + work.mirrored) + 2 * records_bytes + 32 * ids
+        if self._lead_steps:
+            # To prefetch rows, a worker reads the samples of the coming steps a second time.
+            parts["cache upkeep"] = tiers.DISK_BUFFER_BYTES * copies + 2 * records_bytes + 32 * ids
         return {name: np.full(self.workers, np.ceil(size)) for name, size in parts.items()}

@@ -1,4 +1,4 @@
-"""What a unit of each kind of work costs on one worker, and the file that such a profile is kept in."""
+"""A hardware profile: how long one unit of each kind of work takes on a worker. Profiles are stored as JSON."""
 
 import json
 import math
@@ -9,34 +9,40 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class Rates:
-    """Seconds for one unit. `planner.cost` counts the units, and is linear in these, so they can be fitted."""
+    """The seconds that one unit of each kind of work takes.
 
+    `planner.cost` counts the units. Its estimates are linear in these rates, so they can be fitted to measurements.
+    """
+
+    #: The fixed cost of a step, and of each feature in it.
     step_s: float = 0.0
     column_s: float = 0.0
-    #: Reading a worker's own samples: for each sample, and each id or number in it.
+    #: A worker reads its own samples. It pays for each sample, and for each id or number in it.
     input_sample_s: float = 0.0
     input_value_s: float = 0.0
-    #: Where the rows are: for each id, each float of its row, each cache line of a row not in the cache,
-    #: and each float of a pooled output.
+    #: The worker that holds the rows looks them up. It pays for each id, for each float of that id's row, for each
+    #: cache line of a row that is not in the processor's cache, and for each float of a pooled output.
     lookup_id_s: float = 0.0
     lookup_float_s: float = 0.0
     lookup_line_s: float = 0.0
     pooled_float_s: float = 0.0
-    #: For each id, each float of its gradient, each different row, and each cache line of it and its state.
+    #: The same worker updates the rows. It pays for each id, for each float of that id's gradient, for each distinct
+    #: row, and for each cache line of a row and its optimizer state that is not in the processor's cache.
     update_id_s: float = 0.0
     update_float_s: float = 0.0
     update_row_s: float = 0.0
     update_line_s: float = 0.0
-    #: Where the sample is: for each float of its embeddings.
+    #: The worker that has the sample pays this for each float of the sample's embeddings.
     own_float_s: float = 0.0
+    #: The dense model costs this for each floating-point operation, each activation and each parameter.
     flop_s: float = 0.0
     activation_s: float = 0.0
     parameter_s: float = 0.0
-    #: What a row-wise table adds: routing each id, and summing each worker's share of each bag.
+    #: A row-wise table costs extra: each id is routed, and the workers' partial sums of each bag are added up.
     split_id_s: float = 0.0
     split_bag_s: float = 0.0
     split_float_s: float = 0.0
-    #: For one collective between two workers, and each byte sent: within a machine, and between machines.
+    #: The cost of one collective between two workers, and of each byte sent: within a machine, then between machines.
     node_collective_s: float = 0.0
     node_byte_s: float = 0.0
     network_collective_s: float = 0.0
@@ -53,12 +59,12 @@ class Hardware:
     source: str
     rates: Rates
     device: str = "cpu"
-    #: What a worker can use, and how many share a machine. None: not known from the profile.
+    #: The memory that one worker can use, and the number of workers on a machine. None if the profile does not say.
     memory_bytes: int | None = None
     workers_per_node: int | None = None
 
     def usable_bytes(self, stated_bytes: int | None) -> int | None:
-        """What the job says that a worker has, but no more than a GPU does have."""
+        """A worker's memory: what the job states, or else the profile's. For a GPU it is never above the profile's."""
         if stated_bytes and self.memory_bytes and self.device == "cuda":
             return min(stated_bytes, self.memory_bytes)
         return stated_bytes or self.memory_bytes
@@ -68,7 +74,7 @@ class Hardware:
 
     @staticmethod
     def loads(text: str) -> "Hardware":
-        """Raises ValueError with a message for the user."""
+        """Parse a profile's JSON. Raises ValueError with a message for the user."""
         try:
             document = json.loads(text)
             if (version := document.pop("version")) > VERSION:

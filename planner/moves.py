@@ -1,4 +1,4 @@
-"""The row transfers that turn one plan into another."""
+"""The row transfers that turn one plan into another at a resize. `orchestrator/worker/transfer.py` carries them out."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,6 +9,8 @@ from planner.plan import Plan, Rows
 
 @dataclass(frozen=True)
 class Move:
+    """A range of rows that one worker sends to another."""
+
     rows: Rows
     source: int
     target: int
@@ -22,34 +24,40 @@ class Move:
 def moves(
     old: Plan, old_workers: Sequence[int], new: Plan, new_workers: Sequence[int], row_bytes: Mapping[str, int]
 ) -> list[Move]:
-    """Rows that change hands. Workers are named by identity, in rank order, since ranks change too."""
+    """The ranges of rows that are on another worker under the new plan than under the old.
+
+    `old_workers` and `new_workers` are worker ids in rank order. Moves name workers by id, because ranks change too.
+    """
     found = []
     for table in new.tables:
-        held = iter(old.shards(table).items())
-        source, have = next(held)
-        for target, want in new.shards(table).items():
+        # Both plans list their shards in row order, so one pass over the two finds every overlap.
+        old_shards = iter(old.shards(table).items())
+        old_rank, held = next(old_shards)
+        for new_rank, wanted in new.shards(table).items():
+            target = new_workers[new_rank]
             while True:
-                if old_workers[source] != new_workers[target] and (shared := have & want):
-                    found.append(Move(shared, old_workers[source], new_workers[target], row_bytes[table]))
-                if have.stop >= want.stop:
+                source = old_workers[old_rank]
+                if source != target and (shared := held & wanted):
+                    found.append(Move(shared, source, target, row_bytes[table]))
+                if held.stop >= wanted.stop:
                     break
-                source, have = next(held)
+                old_rank, held = next(old_shards)
     return found
 
 
 def count_rounds(all_moves: Iterable[Move], chunk_bytes: int) -> int:
-    """Enough rounds that no worker takes in much more than a chunk in one."""
-    inflow: Counter[int] = Counter()
+    """The number of rounds needed so that no worker receives much more than `chunk_bytes` in one round."""
+    received_bytes: Counter[int] = Counter()
     for move in all_moves:
-        inflow[move.target] += move.bytes
-    return -(-max(inflow.values(), default=0) // chunk_bytes)
+        received_bytes[move.target] += move.bytes
+    return -(-max(received_bytes.values(), default=0) // chunk_bytes)
 
 
 def in_rounds(some_moves: Iterable[Move], rounds: int) -> list[list[Move]]:
     """Spread what each pair of workers exchanges evenly over the rounds.
 
-    Every worker then sends and receives at a steady pace, so its memory goes in a straight line from
-    the old size to the new. Both ends of a pair compute the same cut from their own moves alone.
+    Every worker then sends and receives at a steady pace, so its memory goes in a straight line from the old size to
+    the new. The two workers of a pair each compute the same schedule from their own moves alone.
     """
     streams: dict[tuple[int, int], list[Move]] = defaultdict(list)
     for move in some_moves:
@@ -61,10 +69,11 @@ def in_rounds(some_moves: Iterable[Move], rounds: int) -> list[list[Move]]:
         for move in stream:
             start = move.rows.start
             while start < move.rows.stop:
-                turn, used_bytes = divmod(sent_bytes, share_bytes)
-                stop = min(start - (used_bytes - share_bytes) // move.row_bytes, move.rows.stop)
+                round_number, used_bytes = divmod(sent_bytes, share_bytes)
+                rows_to_fill_round = -(-(share_bytes - used_bytes) // move.row_bytes)
+                stop = min(start + rows_to_fill_round, move.rows.stop)
                 piece = Move(Rows(move.rows.table, start, stop), move.source, move.target, move.row_bytes)
-                schedule[turn].append(piece)
+                schedule[round_number].append(piece)
                 sent_bytes += piece.bytes
                 start = stop
     return schedule

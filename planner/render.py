@@ -1,4 +1,4 @@
-"""A report for people: as plain text, or as one page that opens offline."""
+"""Render the report of `shardwise plan` as plain text, or as one HTML page that opens offline."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,28 +10,37 @@ from planner.units import counted, show_bytes, show_seconds
 
 @dataclass(frozen=True)
 class Section:
+    """One table of the report."""
+
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
-    #: The columns that hold words, and so are not aligned to the right.
+    #: The indices of the columns that hold words. They are aligned to the left, and numbers to the right.
     words: Sequence[int] = ()
 
 
 def as_text(report: Report) -> str:
-    blocks = ["\n".join(_summary(report))]
-    for section in _sections(report).values():
-        lines = [[_printable(cell) for cell in line] for line in (section.header, *section.rows)]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        pads = [str.ljust if number in section.words else str.rjust for number in range(len(widths))]
-        aligned = (zip(pads, line, widths, strict=True) for line in lines)
-        body = ("  " + "  ".join(pad(cell, width) for pad, cell, width in line).rstrip() for line in aligned)
-        blocks.append("\n".join([section.title, *body]))
-    blocks.append("\n".join(["Assumptions", *(f"  - {_printable(line)}" for line in _assumptions(report))]))
-    return "\n\n".join(blocks)
+    summary = "\n".join(_summary(report))
+    sections = [_section_as_text(section) for section in _sections(report).values()]
+    assumptions = "\n".join(["Assumptions", *(f"  - {_printable(line)}" for line in _assumptions(report))])
+    return "\n\n".join([summary, *sections, assumptions])
+
+
+def _section_as_text(section: Section) -> str:
+    rows = [[_printable(cell) for cell in row] for row in (section.header, *section.rows)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [section.title]
+    for row in rows:
+        cells = [
+            cell.ljust(widths[column]) if column in section.words else cell.rjust(widths[column])
+            for column, cell in enumerate(row)
+        ]
+        lines.append("  " + "  ".join(cells).rstrip())
+    return "\n".join(lines)
 
 
 def as_html(report: Report) -> str:
-    import jinja2  # only this path needs it, and `plan` should start quickly
+    import jinja2  # imported here because only the HTML needs it, and `plan` should start quickly
 
     page = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     page.filters.update(bytes=show_bytes, seconds=show_seconds, count="{:,.0f}".format)
@@ -42,22 +51,24 @@ def as_html(report: Report) -> str:
 
 
 def _summary(report: Report) -> list[str]:
-    neck = report["bottleneck"]
+    bottleneck = report["bottleneck"]
     sizes = [size for size in report["sizes"] if size["fits"]]
     fastest = next(size for size in sizes if size["workers"] == report["fastest"])
     lines = [f"{_speed(fastest)}."]
     if len(report["sizes"]) > 1:
-        lines.append(
-            f"That is the fastest size of the range. It fits from {counted(report['smallest_fit'], 'worker')}."
-        )
+        fewest = counted(report["smallest_fit"], "worker")
+        lines.append(f"That is the fastest size in the range. The smallest size that fits is {fewest}.")
     if fastest["workers"] != report["workers"]:
-        lines.append(f"`train` takes as many workers as it may, so set workers.max to {fastest['workers']}.")
+        lines.append(f"`train` uses as many workers as it is allowed, so set workers.max to {fastest['workers']}.")
         lines.append(f"The details below are for the largest size, {_speed(report)}.")
-    lines.append(f"The bottleneck is {neck['part']} on worker {neck['rank']}: {neck['share']:.0%} of its step.")
+    lines.append(
+        f"The bottleneck is {bottleneck['part']} on worker {bottleneck['rank']}: {bottleneck['share']:.0%} of its step."
+    )
     if any(report["disk_bytes"]):
         lines.append(f"A worker keeps up to {show_bytes(max(report['disk_bytes']))} on its local disk.")
     if len(report["sizes"]) == 1:
-        lines.append(f"After the loss of a node it would {'still' if sizes[0]['survives_node_loss'] else 'not'} fit.")
+        outcome = "still fit" if sizes[0]["survives_node_loss"] else "not fit"
+        lines.append(f"After the loss of a node, the model would {outcome}.")
     return lines
 
 
@@ -76,11 +87,7 @@ def _assumptions(report: Report) -> list[str]:
 
 
 def _sections(report: Report) -> dict[str, Section]:
-    def by_worker(title: str, parts: Report, show: Callable[[float], str], **more: Sequence[float]) -> Section:
-        columns = parts | {"total": [sum(values) for values in zip(*parts.values(), strict=True)]} | more
-        rows = [[str(rank), *map(show, values)] for rank, values in enumerate(zip(*columns.values(), strict=True))]
-        return Section(title, ["worker", *columns], rows)
-
+    """The report's tables by name, without those that have nothing to show."""
     table_header = ["table", "rows", "dim", "size", "ids/sample", "rows/batch", "sharding", "worker", "why"]
     size_header = [
         "workers",
@@ -89,21 +96,34 @@ def _sections(report: Report) -> dict[str, Section]:
         "step",
         "fullest worker",
         "survives a node's loss",
-        "moved to get here",
+        "moved to grow to it",
     ]
-    sections = {
-        "sizes": Section("Sizes", size_header, [_size_row(size) for size in report["sizes"]]),
-        "tables": Section("Tables", table_header, [_table_row(*item) for item in report["tables"].items()], (0, 6, 8)),
-        "spilled": Section(
-            "Tables outside memory",
-            ["table", "is in", "cached", "hit rate", "adds to a step, at most, over all workers"],
-            [_spilled_row(*item) for item in report["tables"].items() if item[1]["storage"] != "memory"],
-            (0, 1),
-        ),
-        "time": by_worker("Time of a step", report["time_parts_seconds"], show_seconds),
-        "memory": by_worker("Memory", report["memory_parts_bytes"], show_bytes, limit=report["memory_limit_bytes"]),
-    }
-    return {name: section for name, section in sections.items() if len(section.rows) > (name == "sizes")}
+    spilled_header = ["table", "stored in", "cached", "hit rate", "most time added to a step, summed over workers"]
+    table_rows = [_table_row(name, table) for name, table in report["tables"].items()]
+    spilled_rows = [
+        _spilled_row(name, table) for name, table in report["tables"].items() if table["storage"] != "memory"
+    ]
+
+    sections = {}
+    if len(report["sizes"]) > 1:
+        sections["sizes"] = Section("Sizes", size_header, [_size_row(size) for size in report["sizes"]])
+    sections["tables"] = Section("Tables", table_header, table_rows, words=(0, 6, 8))
+    if spilled_rows:
+        sections["spilled"] = Section("Tables outside memory", spilled_header, spilled_rows, words=(0, 1))
+    sections["time"] = _by_worker("Time of a step", report["time_parts_seconds"], show_seconds)
+    sections["memory"] = _by_worker(
+        "Memory", report["memory_parts_bytes"], show_bytes, limit=report["memory_limit_bytes"]
+    )
+    return sections
+
+
+def _by_worker(title: str, parts: Report, show: Callable[[float], str], **more_columns: Sequence[float]) -> Section:
+    """A section with a row for each worker. It has a column for each part, then their total, then `more_columns`."""
+    totals = [sum(values) for values in zip(*parts.values(), strict=True)]
+    columns = parts | {"total": totals} | more_columns
+    values_by_rank = zip(*columns.values(), strict=True)
+    rows = [[str(rank), *map(show, values)] for rank, values in enumerate(values_by_rank)]
+    return Section(title, ["worker", *columns], rows)
 
 
 def _table_row(name: str, table: Report) -> list[str]:
@@ -141,5 +161,5 @@ def _size_row(size: Report) -> list[str]:
 
 
 def _printable(text: str) -> str:
-    """A name must not be able to steer the terminal."""
+    """Escape control characters, so that a name from the job cannot send commands to the terminal."""
     return text if text.isprintable() else repr(text)[1:-1]

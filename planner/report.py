@@ -1,4 +1,7 @@
-"""The dry run's findings, as the JSON that `plan --json` prints. `render` turns it into text or a page."""
+"""Build the report of `shardwise plan`, as the JSON that `--json` prints. `render.py` turns it into text or HTML.
+
+A "size" is a number of workers.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -12,43 +15,48 @@ from planner.search import Current, find_plan, fits
 from planner.specs import Cluster, TableSpec, Workload
 
 Report = dict[str, Any]
+#: For a range with more sizes than this, the report shows only a selection.
 _MOST_SIZES = 16
-#: What a dry run assumes is left of the run at a resize.
+#: The number of steps that the report assumes to be left at a resize.
 _STEPS_LEFT = 100_000
 
 
 def build_report(
     workload: Workload, cluster_of: Callable[[int], Cluster], sizes: range, assumptions: Sequence[str]
 ) -> Report | None:
-    """The plan for the most workers that fit, and a line for each size. None when no size fits."""
+    """The details of the plan for the largest size that fits, and a summary of each size. None if no size fits."""
     smallest = next((count for count in sizes if fits(workload, cluster_of(count))), None)
     if smallest is None:
         return None
-    estimates = {count: find_plan(workload, cluster_of(count)) for count in _shown(sizes, smallest)}
+    estimates = {count: find_plan(workload, cluster_of(count)) for count in _sizes_to_show(sizes, smallest)}
     fitting = [estimate for estimate in estimates.values() if estimate]
-    before = {after.plan.workers: estimate for estimate, after in itertools.pairwise(fitting)}
+    previous = {larger.plan.workers: smaller for smaller, larger in itertools.pairwise(fitting)}
+    least_workers = sizes.start if len(sizes) > 1 else 1
     cluster = cluster_of(fitting[-1].plan.workers)
-    return _one_size(cluster, fitting[-1]) | {
+    return _details(cluster, fitting[-1]) | {
         "hardware": {"name": cluster.hardware.name, "source": cluster.hardware.source},
         "assumptions": list(assumptions),
         "smallest_fit": smallest,
         "fastest": min(fitting, key=lambda estimate: estimate.step_s).plan.workers,
         "sizes": [
-            _line(workload, cluster_of(count), estimate, before.get(count), sizes.start if len(sizes) > 1 else 1)
+            _size_summary(workload, cluster_of(count), estimate, previous.get(count), least_workers)
             for count, estimate in estimates.items()
         ],
     }
 
 
-def _shown(sizes: range, smallest: int) -> list[int]:
+def _sizes_to_show(sizes: range, smallest: int) -> list[int]:
+    """All sizes of a short range. Of a long one: its ends, the sizes around the smallest that fits, and round sizes."""
     if len(sizes) <= _MOST_SIZES:
         return list(sizes)
     round_counts = [factor << power for power in range(20) for factor in (2, 3) if factor << power > smallest]
     return sorted({sizes[0], smallest - 1, smallest, smallest + 1, sizes[-1], *round_counts} & set(sizes))
 
 
-def _one_size(cluster: Cluster, estimate: Estimate) -> Report:
-    workload, plan, slowest = estimate.workload, estimate.plan, int(estimate.seconds.argmax())
+def _details(cluster: Cluster, estimate: Estimate) -> Report:
+    workload = estimate.workload
+    plan = estimate.plan
+    slowest = int(estimate.seconds.argmax())
     part = max(estimate.time_parts_s, key=lambda name: estimate.time_parts_s[name][slowest])
     return {
         "workers": plan.workers,
@@ -73,7 +81,7 @@ def _one_size(cluster: Cluster, estimate: Estimate) -> Report:
                 "ids_per_sample": table.ids_per_sample,
                 "distinct_per_batch": table.distinct_rows(workload.global_batch),
                 "measured": table.distinct_per_batch is not None,
-                **_tier(table, cluster, estimate),
+                **_storage_details(table, cluster, estimate),
                 "why": reason.text,
                 "alternative_step_seconds": reason.alternative_step_s,
             }
@@ -82,10 +90,11 @@ def _one_size(cluster: Cluster, estimate: Estimate) -> Report:
     }
 
 
-def _tier(table: TableSpec, cluster: Cluster, estimate: Estimate) -> Report:
+def _storage_details(table: TableSpec, cluster: Cluster, estimate: Estimate) -> Report:
     if table.cached is None:
         return {"storage": "memory"}
-    batch, device = estimate.workload.global_batch, cluster.hardware.device
+    batch = estimate.workload.global_batch
+    device = cluster.hardware.device
     return {
         "storage": "disk" if device == "cpu" else "host memory",
         "cache_fraction": table.cached,
@@ -98,19 +107,21 @@ def _disk_bytes(cluster: Cluster, estimate: Estimate, rank: int) -> int:
     if cluster.hardware.device != "cpu" or not estimate.plan.lead_steps:
         return 0
     held = estimate.plan.held_by(rank)
-    return sum(len(held.get(t.name, ())) * t.row_bytes for t in estimate.workload.tables if t.cached)
+    spilled = [table for table in estimate.workload.tables if table.cached and table.name in held]
+    return sum(len(held[table.name]) * table.row_bytes for table in spilled)
 
 
-def _line(
-    workload: Workload, cluster: Cluster, estimate: Estimate | None, before: Estimate | None, least: int
+def _size_summary(
+    workload: Workload, cluster: Cluster, estimate: Estimate | None, previous: Estimate | None, least_workers: int
 ) -> Report:
+    """One size's entry in the report. `previous` is the estimate for the next smaller size that is shown and fits."""
     if estimate is None:
         return {"workers": cluster.workers, "fits": False}
-    # One node of each kind stands for the others.
+    # Nodes with the same number of workers and the same memory are alike, so the loss of only one of them is tried.
     kinds = {
         (cluster.nodes.count(node), size): node for node, size in zip(cluster.nodes, cluster.memory_bytes, strict=True)
     }
-    remains = [cluster.without(node) for node in kinds.values()]
+    after_losses = [cluster.without(node) for node in kinds.values()]
     return {
         "workers": cluster.workers,
         "fits": True,
@@ -119,12 +130,13 @@ def _line(
         "samples_per_second": workload.global_batch / estimate.step_s,
         "spilled": sorted(estimate.plan.spilled),
         "peak_memory_bytes": int(estimate.memory_bytes.max()),
-        "survives_node_loss": all(rest.workers >= least and fits(workload, rest) for rest in remains),
-        "bytes_moved": None if before is None else bytes_to_grow(workload, before, cluster),
+        "survives_node_loss": all(rest.workers >= least_workers and fits(workload, rest) for rest in after_losses),
+        "bytes_moved": None if previous is None else bytes_to_grow(workload, previous, cluster),
     }
 
 
 def bytes_to_grow(workload: Workload, before: Estimate, cluster: Cluster) -> int:
+    """The bytes that move between workers when a run grows from the plan of `before` to `cluster`."""
     old = range(before.plan.workers)
     after = find_plan(workload, cluster, Current(before.plan, old, _STEPS_LEFT))
     assert after is not None

@@ -1,4 +1,9 @@
-"""Find the plan with the shortest step that fits: a few greedy packings, the best of them polished."""
+"""Find the plan with the shortest step that fits in memory.
+
+The search first decides which tables to spill (`tiers.py`). It then packs the tables greedily from several starting
+points and improves the best packings by local search (`packing.py`). Small cases end with a branch and bound
+(`exact.py`).
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,109 +12,134 @@ import numpy as np
 
 from planner import exact, tiers
 from planner.cost import SPLIT, Costs, Estimate
-from planner.packing import Packing, Prices
+from planner.packing import MoveCosts, Packing
 from planner.plan import Plan
 from planner.specs import Cluster, Workload
 
-_POLISHED = 2
-#: However long the run, moving every row must gain this share of a step: estimates are rough, and the
-#: next resize may be near.
-_LEAST_PRICE = 0.05
+#: The number of greedy packings that go on to the local search.
+_PACKINGS_TO_IMPROVE = 2
+#: However long the run is, moving all rows must save at least this share of a step to be worth it. Estimates are
+#: rough, and the next resize may come soon.
+_LEAST_MOVE_COST = 0.05
 
 
 @dataclass(frozen=True)
 class Current:
-    """The plan in place."""
+    """The plan that is in use before a resize."""
 
     plan: Plan
-    #: Each of its ranks' new rank, or None for a worker that is leaving.
+    #: The new rank of each of that plan's ranks, or None for a worker that is leaving.
     new_ranks: Sequence[int | None]
     steps_left: int
 
 
 def find_plan(workload: Workload, cluster: Cluster, current: Current | None = None) -> Estimate | None:
-    """The same inputs always give the same plan. None when nothing fits."""
+    """The best plan found, with its costs, or None if nothing fits. The same inputs always give the same plan.
+
+    With `current`, the cost of moving rows from that plan counts too.
+    """
     workload = with_tiers(workload, cluster)
     if not tiers.disks_suffice(workload, cluster):
         return None
     costs = Costs(workload, cluster)
-    prices, starts = Prices.free(costs), list(_split_sets(costs))
+    move_costs = MoveCosts.zero(costs)
+    starts = list(_starting_points(costs))
     if current:
-        prices = _prices_of_moving(costs, current)
+        move_costs = _move_costs(costs, current)
         starts.insert(0, _left_in_place(costs, current))
-    packings = [packing for start in starts if (packing := Packing.greedy(costs, prices, start))]
-    # The first stays in the running: what is in place looks poor until it has been evened out.
-    promising = dict.fromkeys([*packings[:1], *sorted(packings, key=Packing.score)[:_POLISHED]])
-    best = min((packing.polished() for packing in promising), key=Packing.score, default=None)
-    owners = exact.improve(costs, prices, best)
+    packings = [packing for start in starts if (packing := Packing.greedy(costs, move_costs, start))]
+    # The first packing is always improved too, because the current placement scores badly until it has been balanced.
+    promising = dict.fromkeys([*packings[:1], *sorted(packings, key=Packing.score)[:_PACKINGS_TO_IMPROVE]])
+    best = min((packing.improved() for packing in promising), key=Packing.score, default=None)
+    owners = exact.improve(costs, move_costs, best)
     return None if owners is None else costs.estimate(owners)
 
 
 def fits(workload: Workload, cluster: Cluster) -> bool:
-    """Whether `find_plan` would find a plan. Quicker, since any will do."""
+    """Whether `find_plan` would find a plan. This is quicker, because any plan will do."""
     workload = with_tiers(workload, cluster)
     return tiers.disks_suffice(workload, cluster) and _fits_memory(workload, cluster)
 
 
 def with_tiers(workload: Workload, cluster: Cluster) -> Workload:
+    """The workload with `cached` set for each table that is to be spilled on this cluster."""
     return tiers.tiered(workload, cluster, lambda tiered: _fits_memory(tiered, cluster))
 
 
 def _fits_memory(workload: Workload, cluster: Cluster) -> bool:
     costs = Costs(workload, cluster)
-    prices = Prices.free(costs)
-    return any(Packing.greedy(costs, prices, split) for split in _split_sets(costs)) or (
-        exact.improve(costs, prices, None) is not None
-    )
+    move_costs = MoveCosts.zero(costs)
+    if any(Packing.greedy(costs, move_costs, start) for start in _starting_points(costs)):
+        return True
+    return exact.improve(costs, move_costs, None) is not None
 
 
-def _prices_of_moving(costs: Costs, current: Current) -> Prices:
-    """The time to move rows, spread over the steps that will gain from it."""
-    tables, unit = costs.workload.tables, costs.cluster.hardware.rates
+def _move_costs(costs: Costs, current: Current) -> MoveCosts:
+    """The time to move each table's rows, divided over the remaining steps, which are those that gain from the move."""
+    tables = costs.workload.tables
     total_bytes = np.array([table.total_bytes for table in tables], np.float64)
     row_bytes = np.array([table.row_bytes for table in tables])
-    stays_if_whole, stays_if_split = np.zeros(costs.split_s.shape), np.zeros(len(tables))
-    old, rows = costs.owners_of(current.plan), np.array([table.rows for table in tables])
-    blocks = -(-rows // current.plan.workers)
+    rows = np.array([table.rows for table in tables])
+    old_owners = costs.owners_of(current.plan)
+    old_blocks = -(-rows // current.plan.workers)
+
+    # The bytes that need not move: if a table goes whole to a rank, and if it is split.
+    stays_if_whole = np.zeros(costs.split_s.shape)
+    stays_if_split = np.zeros(len(tables))
     for old_rank, rank in enumerate(current.new_ranks):
-        if rank is not None:
-            own = np.flatnonzero((old == old_rank) | (old == SPLIT))
-            starts = np.where(old[own] == SPLIT, old_rank * blocks[own], 0)
-            stops = np.where(old[own] == SPLIT, np.minimum(starts + blocks[own], rows[own]), rows[own])
-            stays_if_whole[own, rank] = (stops - starts) * row_bytes[own]
-            stays_if_split[own] += costs.held_bytes(own, starts, stops, rank)
-    link_s = unit.network_byte_s if len(set(costs.cluster.nodes)) > 1 else unit.node_byte_s
-    balanced_s = costs.common_s.mean() + costs.whole_s.mean(axis=1).sum() / costs.workers
-    byte_s = max(link_s / max(current.steps_left, 1), _LEAST_PRICE * balanced_s / total_bytes.sum())
-    return Prices((total_bytes[:, None] - stays_if_whole) * byte_s, (total_bytes - stays_if_split) * byte_s)
+        if rank is None:
+            continue
+        held = np.flatnonzero((old_owners == old_rank) | (old_owners == SPLIT))
+        was_split = old_owners[held] == SPLIT
+        starts = np.where(was_split, old_rank * old_blocks[held], 0)
+        stops = np.where(was_split, np.minimum(starts + old_blocks[held], rows[held]), rows[held])
+        stays_if_whole[held, rank] = (stops - starts) * row_bytes[held]
+        stays_if_split[held] += costs.held_bytes(held, starts, stops, rank)
+
+    rates = costs.cluster.hardware.rates
+    link_s = rates.network_byte_s if len(set(costs.cluster.nodes)) > 1 else rates.node_byte_s
+    balanced_step_s = costs.common_s.mean() + costs.whole_s.mean(axis=1).sum() / costs.workers
+    byte_s = max(link_s / max(current.steps_left, 1), _LEAST_MOVE_COST * balanced_step_s / total_bytes.sum())
+    return MoveCosts((total_bytes[:, None] - stays_if_whole) * byte_s, (total_bytes - stays_if_split) * byte_s)
 
 
 def _left_in_place(costs: Costs, current: Current) -> np.ndarray:
-    """The current owners, where they stay and have the room. The other tables are unplaced."""
-    old = costs.owners_of(current.plan)
-    ranks = np.array([Packing.UNPLACED if rank is None else rank for rank in current.new_ranks])
-    split = costs.may_split & ((old == SPLIT) | ~costs.may_stay_whole | (costs.whole_bytes > costs.room_bytes.max()))
-    owners = np.where(split, SPLIT, np.where(old == SPLIT, Packing.UNPLACED, ranks[old]))
+    """A starting point in which a table keeps its owner if that worker stays and has room. Others are unplaced."""
+    old_owners = costs.owners_of(current.plan)
+    was_split = old_owners == SPLIT
+    too_large = costs.whole_bytes > costs.room_bytes.max()
+    split = costs.may_split & (was_split | ~costs.may_stay_whole | too_large)
+    new_ranks = np.array([Packing.UNPLACED if rank is None else rank for rank in current.new_ranks])
+    owners = np.where(was_split, Packing.UNPLACED, new_ranks[old_owners])
+    owners[split] = SPLIT
     room_bytes = costs.room_bytes - costs.split_bytes[split].sum(axis=0)
     for table in np.argsort(-costs.whole_bytes, kind="stable"):
-        if owners[table] >= 0 and costs.whole_bytes[table] <= room_bytes[owners[table]]:
-            room_bytes[owners[table]] -= costs.whole_bytes[table]
-        elif owners[table] >= 0:
+        rank = owners[table]
+        if rank < 0:
+            continue
+        if costs.whole_bytes[table] <= room_bytes[rank]:
+            room_bytes[rank] -= costs.whole_bytes[table]
+        else:
             owners[table] = Packing.UNPLACED
     return owners
 
 
-def _split_sets(costs: Costs) -> Iterator[np.ndarray]:
-    """Sets of tables to split: those that must be, plus more and more of the slowest, or of the largest."""
+def _starting_points(costs: Costs) -> Iterator[np.ndarray]:
+    """Arrays of owners in which some tables are split and the rest are unplaced.
+
+    Each splits the tables that must be split, plus a growing number of either the slowest or the largest others.
+    """
     too_large = costs.whole_bytes > costs.room_bytes.max()
     forced = costs.may_split & (~costs.may_stay_whole | too_large)
-    free = np.flatnonzero(costs.may_split & ~forced)
-    relief_s = costs.whole_s.mean(axis=1) - costs.split_s.max(axis=1)
-    counts = sorted({0, *np.geomspace(1, len(free), 12).round().astype(int)} if len(free) else {0})
+    optional = np.flatnonzero(costs.may_split & ~forced)
+    saved_s = costs.whole_s.mean(axis=1) - costs.split_s.max(axis=1)
+    counts = {0}
+    if len(optional):
+        counts.update(np.geomspace(1, len(optional), 12).round().astype(int))
     seen = set()
-    for merit in (relief_s, costs.whole_bytes):
-        ranked = free[np.argsort(-merit[free], kind="stable")]
-        for count in counts:
+    for priority in (saved_s, costs.whole_bytes):
+        ranked = optional[np.argsort(-priority[optional], kind="stable")]
+        for count in sorted(counts):
             split = forced.copy()
             split[ranked[:count]] = True
             if split.tobytes() not in seen:

@@ -1,4 +1,4 @@
-"""What the planner is told: the work of one step, and the workers that are to do it."""
+"""The planner's inputs: a `Workload` is the work of one step, and a `Cluster` is the workers that are to do it."""
 
 import math
 from dataclasses import dataclass
@@ -10,7 +10,8 @@ from planner.rules import RULES
 from planner.units import KIB, MIB
 
 Sharding = Literal["table_wise", "row_wise"]
-#: Of a worker's tables: its default budget for rows set aside and for its undo log.
+#: A worker's default memory budget for checkpoints, as a share of the size of its tables. The budget holds the rows
+#: that are copied aside while a checkpoint is written, and the undo log.
 CHECKPOINT_SHARE = 0.1
 
 
@@ -30,34 +31,40 @@ class Part:
 
 @dataclass(frozen=True)
 class TableSpec:
+    """One embedding table, and how much a step uses it."""
+
     name: str
     rows: int
     dim: int
+    #: The sparse optimizer, as a key of `rules.RULES`.
     rule: str = "rowwise_adagrad"
-    #: Weights in fp16. Optimizer state is fp32 either way.
+    #: Whether the weights are fp16. Optimizer state is fp32 either way.
     half: bool = False
+    #: The sharding that the job asks for. With None, the planner chooses.
     pin: Sharding | None = None
+    #: The number of pooled outputs, or TorchRec features, that the table gives for one sample.
     bags_per_sample: int = 1
     ids_per_sample: float = 1.0
-    #: Different rows that one global batch touches. None: as if its ids were spread evenly.
+    #: The number of distinct rows that one global batch looks up. With None, ids are assumed to be spread evenly.
     distinct_per_batch: float | None = None
-    #: The share of all lookups that falls into each of some equal row ranges. Empty: even.
+    #: The table is cut into equal row ranges, and this has each range's share of all lookups. Empty means even shares.
     load: tuple[float, ...] = ()
-    #: Different rows grow as this power of the ids drawn: 1 when spread evenly, and less when skewed.
+    #: The number of distinct rows grows as this power of the number of ids. It is 1 for even ids, and less for skewed.
     growth: float = 1.0
     storage: Literal["memory", "disk", "auto"] = "memory"
-    #: The share of its rows that the job wants in memory while it is on disk. None: the planner chooses.
+    #: The share of the rows that the job wants cached if the table is spilled. With None, the planner chooses.
     cache_fraction: float | None = None
-    #: The share that is in memory, once `tiers` has put the table on disk.
+    #: The share of the rows that is cached in memory. `tiers.tiered` sets it for the tables that it spills.
     cached: float | None = None
 
     @property
     def padded_dim(self) -> int:
-        """fbgemm needs a multiple of 4."""
+        """The dim, rounded up to a multiple of 4 as fbgemm requires."""
         return -(-self.dim // 4) * 4
 
     @cached_property
     def parts(self) -> tuple[Part, ...]:
+        """The table's arrays: first the weights, then the optimizer state."""
         rule = RULES[self.rule]
         return (
             Part("weight", self.dim, self.padded_dim, "float16" if self.half else "float32"),
@@ -78,6 +85,7 @@ class TableSpec:
         return self.rows * self.row_bytes
 
     def distinct_rows(self, batch: int) -> float:
+        """The number of distinct rows that a batch looks up: as measured, or else as expected of evenly spread ids."""
         if self.distinct_per_batch is not None:
             return self.distinct_per_batch
         return -self.rows * math.expm1(-batch * self.ids_per_sample / self.rows)
@@ -85,7 +93,7 @@ class TableSpec:
 
 @dataclass(frozen=True)
 class DenseSpec:
-    """The model above the tables, of which every worker has a copy. Counts are for one sample's forward."""
+    """The dense model, which every worker has in full. `flops` and `activations` are for one sample's forward pass."""
 
     parameters: int = 0
     flops: float = 0.0
@@ -94,23 +102,25 @@ class DenseSpec:
 
 @dataclass(frozen=True)
 class Workload:
+    """The work of one training step."""
+
     tables: tuple[TableSpec, ...]
     global_batch: int
     dense: DenseSpec = DenseSpec()
-    #: Floats that the dense optimizer keeps for each parameter.
+    #: The number of floats that the dense optimizer keeps for each parameter.
     dense_states: int = 2
-    #: Dense values and labels of one sample.
+    #: The number of dense values and labels in one sample.
     input_floats: int = 1
-    #: Steps whose samples a worker reads in one go.
+    #: A worker reads the samples of this many steps at once.
     read_ahead_steps: int = 1
-    #: An id in the exchange, with its weight if any column has them.
+    #: The size of an id in the exchange between workers, including its weight if any column has weights.
     id_bytes: int = 8
     exchange_float_bytes: int = 4
     activation_bytes: int = 4
-    #: A worker's budget for checkpoints. None: `CHECKPOINT_SHARE` of its tables.
+    #: A worker's memory budget for checkpoints. With None, it is `CHECKPOINT_SHARE` of the worker's tables.
     checkpoint_bytes: int | None = None
-    #: Whether every worker also holds a copy of another's rows.
-    mirrored: bool = False
+    #: Whether every worker also holds a replica of another worker's rows.
+    has_replicas: bool = False
 
     @cached_property
     def table_bytes(self) -> int:
@@ -118,8 +128,8 @@ class Workload:
 
     @cached_property
     def chunk_bytes(self) -> int:
-        """The most that is in flight at once when rows are saved, loaded or moved."""
-        # Tables that may leave memory are no measure of how much of it there is.
+        """The most bytes that are in flight at once when rows are saved, loaded or moved."""
+        # The tables' size stands in for a worker's memory. A table that may be spilled says less, so an eighth counts.
         size_bytes = sum(table.total_bytes // (1 if table.storage == "memory" else 8) for table in self.tables)
         return min(max(size_bytes // 64, 256 * KIB), 64 * MIB, self.table_bytes)
 
@@ -130,11 +140,11 @@ class Cluster:
 
     hardware: Hardware
     memory_bytes: tuple[int, ...]
-    #: Workers with equal numbers here share a machine.
+    #: The number of each worker's machine.
     nodes: tuple[int, ...]
-    #: Above 1 when workers outnumber the cores that they run on, and all take this much longer.
+    #: The factor by which all work takes longer. It is above 1 when workers outnumber the cores that they run on.
     crowding: float = 1.0
-    #: What the worker with the least disk has of it. None: not known.
+    #: The smallest disk space that any worker has, or None if that is not known.
     disk_bytes: int | None = None
 
     @property
@@ -142,12 +152,14 @@ class Cluster:
         return len(self.memory_bytes)
 
     def without(self, node: int) -> "Cluster":
+        """The cluster that remains when one machine is lost."""
         kept = [rank for rank, own in enumerate(self.nodes) if own != node]
-        memory_bytes, nodes = (tuple(values[rank] for rank in kept) for values in (self.memory_bytes, self.nodes))
+        memory_bytes = tuple(self.memory_bytes[rank] for rank in kept)
+        nodes = tuple(self.nodes[rank] for rank in kept)
         return Cluster(self.hardware, memory_bytes, nodes, disk_bytes=self.disk_bytes)
 
     @staticmethod
     def uniform(hardware: Hardware, workers: int, memory_bytes: int, per_node: int = 0) -> "Cluster":
-        """Equal workers, `per_node` on each machine, or all on one."""
+        """A cluster of equal workers, with `per_node` of them on each machine. By default all are on one machine."""
         nodes = tuple(rank // (per_node or workers) for rank in range(workers))
         return Cluster(hardware, (memory_bytes,) * workers, nodes)

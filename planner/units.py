@@ -1,8 +1,11 @@
-"""Bytes and seconds, as people write and read them."""
+"""Parse and format sizes, durations and counts for people."""
 
 import re
 
-KIB, MIB, GIB, TIB = 2**10, 2**20, 2**30, 2**40
+KIB = 2**10
+MIB = 2**20
+GIB = 2**30
+TIB = 2**40
 _BINARY = {"TiB": TIB, "GiB": GIB, "MiB": MIB, "KiB": KIB}
 _UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12} | {
     name.lower(): size for name, size in _BINARY.items()
@@ -30,8 +33,11 @@ def show_seconds(seconds: float) -> str:
         return f"{seconds / 60:.0f} min"
     if seconds >= 0.9995:
         return f"{seconds:.3g} s"
-    return f"{seconds * 1e3:.3g} ms" if seconds >= 1e-5 else f"{seconds * 1e3:.3f} ms"
+    if seconds >= 1e-5:
+        return f"{seconds * 1e3:.3g} ms"
+    return f"{seconds * 1e3:.3f} ms"
 
 
 def counted(count: int, noun: str) -> str:
+    """A count with its noun, such as `1 row` or `2,000 rows`."""
     return f"{count:,} {noun}" + ("" if count == 1 else "s")

@@ -41,7 +41,7 @@ def workload_of(job: Job, dense: DenseSpec) -> Workload:
         dense_states=_DENSE_STATES[job.optimizer.dense.type],
         input_floats=job.data.dense_features + max(len(job.data.label), 1),
         checkpoint_bytes=job.checkpoint.memory,
-        mirrored=job.checkpoint.peer_every_steps is not None,
+        has_replicas=job.checkpoint.peer_every_steps is not None,
         id_bytes=12 if any(column.weights for column in job.columns.values()) else 8,
         exchange_float_bytes=_FLOAT_BYTES[job.precision.exchange],
         activation_bytes=_FLOAT_BYTES[job.precision.dense],
