@@ -1,5 +1,5 @@
 # For Ray's cluster launcher on AWS: an on-demand head that runs the driver, and spot GPU workers.
-# Before `ray up cluster.yaml`, fill in the three values marked CHANGE. docs/deploying.md walks through it.
+# Before `ray up cluster.yaml`, fill in the three values marked CHANGE. docs/guides/deploy.md walks through it.
 cluster_name: shardwise
 max_workers: 8
 idle_timeout_minutes: 5

@@ -1,4 +1,4 @@
-# A run on KubeRay, with GPU workers that the autoscaler adds. docs/deploying.md walks through it.
+# A run on KubeRay, with GPU workers that the autoscaler adds. docs/guides/deploy.md walks through it.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
