@@ -111,9 +111,10 @@ def main() -> None:
     publish(
         "Checkpoints",
         "checkpoints",
-        f"DLRM with 26 tables and Zipf ids, batch 2,048, on two workers, with a checkpoint every {EVERY} steps (about "
-        "every second) to a local disk. The peer is stock TorchRec with `torch.distributed.checkpoint`. Loading is of "
-        "all rows by one process, from the page cache; a resume adds the same start-up to both.",
+        "The model is DLRM with 26 tables and Zipf ids, at batch 2,048 on two workers. It saves a checkpoint to a "
+        f"local disk every {EVERY} steps, which is about every second. The peer is stock TorchRec with "
+        "`torch.distributed.checkpoint`. The loading times are for one process that reads all rows from the page "
+        "cache. A resume adds the same start-up time to both.",
         table(["", *(f"{size:,} MB" for size in STEPS)], zip(names, *columns, strict=True)),
     )
 

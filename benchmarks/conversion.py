@@ -78,8 +78,9 @@ def main() -> None:
     publish(
         "Reading text",
         "conversion",
-        "A made-up TSV of Criteo's shape, on one core; a cluster does this on each of its cores. Shardwise "
-        "fingerprints, parses, checks and hashes it, and writes and flushes the cache. pyarrow only parses it.",
+        "The input is a synthetic TSV of Criteo's shape, which is read on one core. A cluster does this on each of "
+        "its cores. Shardwise fingerprints, parses, checks and hashes the text, and writes and flushes the cache. "
+        "pyarrow only parses it.",
         table(["Text", "Shardwise", "pyarrow", "Share of its speed", "Peak memory"], rows),
     )
 

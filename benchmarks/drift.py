@@ -34,8 +34,9 @@ def main() -> None:
     publish(
         "Drift from rounding",
         "drift CRITEO.parquet",
-        "`jobs/criteo.yaml` on 41,195 rows of the Criteo log, on one worker and on two. An epoch is 145 steps, so "
-        "by step 2,000 the model has long been overfitting, where small differences grow fastest.",
+        "The table compares `jobs/criteo.yaml` on one worker and on two, using 41,195 rows of the Criteo log. An "
+        "epoch is 145 steps. By step 2,000 the model has long been overfitting, which is when small differences grow "
+        "fastest.",
         table(["Activation", "Step", "Largest difference in a weight", "In AUC", "In AUC between two seeds"], rows),
     )
 

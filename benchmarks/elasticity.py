@@ -115,11 +115,12 @@ def main() -> None:
     publish(
         "Resizing and recovery",
         "elasticity",
-        "DLRM with 512 MB in 26 tables, batch 2,048, on 2 to 3 one-core workers, with a checkpoint every 50 steps. "
-        "Each side meets the same 20 events, one every 30 s. The peer is TorchRec in Ray Train's elastic trainer "
-        "with `torch.distributed.checkpoint`, tuned as `benchmarks/peers/ray_train.py` says. A pause is the gap "
-        "between two steps less an ordinary step. Pauses that ran into the next event are left out, which only "
-        "the peer has. Useful samples are those in the model at the end.",
+        "The model is DLRM with 512 MB in 26 tables, at batch 2,048. It runs on 2 to 3 one-core workers, with a "
+        "checkpoint every 50 steps. Both sides go through the same 20 events, one every 30 s. The peer is TorchRec "
+        "in Ray Train's elastic trainer with `torch.distributed.checkpoint`, tuned as "
+        "`benchmarks/peers/ray_train.py` describes. A pause is the gap between two steps, minus the time of an "
+        "ordinary step. Pauses that lasted into the next event are left out, and only the peer had any. Useful "
+        "samples are those that count in the final model.",
         bars(
             "pauses",
             "Seconds that training stands still",
@@ -132,7 +133,7 @@ def main() -> None:
             "{:.2f}",
         ),
         table(["Training stands still when", "Shardwise", "Peer", "Ratio"], rows),
-        "Resizes between 2 and 3 workers, at two sizes:",
+        "The next table shows resizes between 2 and 3 workers, for two sizes of the tables.",
         table(
             ["Tables", "Moved", "Pause"],
             [

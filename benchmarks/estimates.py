@@ -109,9 +109,10 @@ def main() -> None:
         publish(
             "The planner's estimates",
             "estimates",
-            f"After a `shardwise calibrate` of {calibration_s:.0f} s, on two workers unless stated. The estimates' "
-            f"errors are for the chosen plan. A step time is the median of {ROUNDS} interleaved runs of {STEPS} steps; "
-            "equal plans share their runs. Memory is each worker's peak resident size less that after its warm-up.",
+            f"The estimates use a profile from a `shardwise calibrate` that took {calibration_s:.0f} s. Jobs run on "
+            "two workers unless stated. The errors of the estimates are for the plan that the planner chose. A step "
+            f"time is the median of {ROUNDS} interleaved runs of {STEPS} steps, and identical plans share their runs. "
+            "Memory is each worker's peak resident size, minus its size after warm-up.",
             table(header, [row(Path(folder, str(number)), profile, name) for number, name in enumerate(JOBS)]),
         )
 

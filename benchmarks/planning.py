@@ -108,10 +108,12 @@ def main() -> None:
         publish(
             "The planner beside TorchRec's",
             "planning TABLE_SIZES",
-            "For A100s of 80 GB, eight to a node, at batch 65,536. TorchRec's planner knows the ids a sample, "
-            "and is kept to table-wise and row-wise. Our time is the whole command; its time is the search alone.",
+            "Both planners plan for A100s of 80 GB, eight to a node, at batch 65,536. TorchRec's planner is told the "
+            "number of ids in a sample, and is limited to table-wise and row-wise sharding. Shardwise's time is for "
+            "the whole command, and TorchRec's is for the search alone.",
             table(["Tables", "Workers", "`shardwise plan`", "TorchRec"], speed(Path(folder))),
-            "Estimated milliseconds for the tables' part of a step. Neither model has been checked on a GPU here.",
+            "The next table shows the estimated milliseconds for the tables' part of a step, for each planner's plan "
+            "under each planner's cost model. Neither cost model has been checked on a GPU here.",
             table(
                 [
                     "Tables",
@@ -123,7 +125,8 @@ def main() -> None:
                 ],
                 quality(Path(sys.argv[1])),
             ),
-            "Growing a job of 200 tables by one worker. With few tables to a worker, evening out takes more moves.",
+            "The last table shows the share of all bytes that move when a job of 200 tables grows by one worker. "
+            "When each worker has few tables, balancing them takes more moves.",
             table(["Workers", "Bytes moved", "An even share"], growth()),
         )
 

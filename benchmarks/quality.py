@@ -91,9 +91,9 @@ def main() -> None:
     publish(
         "Quality of init's settings",
         "quality DATA",
-        f"The AUC of the last checkpoint after `init` and `train`, over {len(SEEDS)} seeds. `init` writes `deepfm`, "
-        "and for the other models only `model.use` is changed. Adult is scored on its test file, and the others on "
-        "the last tenth of their rows.",
+        f"The table shows the AUC of the last checkpoint after `init` and `train`, over {len(SEEDS)} seeds. `init` "
+        "writes `deepfm`, and for the other models only `model.use` is changed. Adult is scored on its test file, "
+        "and the others on the last tenth of their rows.",
         table(["Data", "Logistic regression", *(f"`{model}`" for model in MODELS)], rows),
         "The logistic regression is scikit-learn's, on the same rows and columns, with one-hot ids and standardized "
         f"logarithms of the dense values. It has the best of {len(INVERSE_PENALTIES)} penalties for each data set. "

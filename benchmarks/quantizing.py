@@ -26,7 +26,8 @@ def main() -> None:
     publish(
         "Quantized exports",
         "quantizing DATA",
-        "An export's size and its AUC on the last tenth of the rows, and how that changes. Rows have dim 16.",
+        "The table shows an export's size and its AUC on the last tenth of the rows. For int8 and int4, it shows the "
+        "change in AUC. Rows have dim 16.",
         table(["Job", "float32", "int8", "int4"], rows),
     )
 

@@ -35,10 +35,11 @@ def main() -> None:
     publish(
         "The driver at scale (simulated)",
         "scale",
-        f"The driver's processor time, with the real controller and planner, {TABLES} tables and pretend workers. A "
-        "step costs it nothing, since it sends no message for one. The resizes are by an eighth of the workers, down "
-        "and up; planning happens while they still train. The times include pickling each call, but not Ray's own "
-        "work to deliver it. A worker writes one more file for every 64 MiB that it saves.",
+        f"The table shows the driver's processor time, with the real controller and planner, {TABLES} tables and "
+        "simulated workers. A step costs the driver nothing, since it sends no message for one. The resizes remove "
+        "and then add an eighth of the workers, and are planned while the workers still train. The times include "
+        "pickling each call, but not Ray's own work to deliver it. A worker writes one more file for every 64 MiB "
+        "that it saves.",
         table([*header, "The resize's pause", "Files a checkpoint", "Its manifest"], rows),
     )
 

@@ -159,14 +159,16 @@ def main() -> None:
     publish(
         "Training speed",
         "speed",
-        "The time of a step. DLRM with 26 tables of 100,000 to 1,000,000 rows (MLPerf's are cut to a million), MLPs "
-        "512-256-dim and 512-256-1, batch 2,048, each worker on one core. Shardwise is `shardwise train` on Ray, from "
-        "shuffled Parquet with default checkpoints. The peer is a stock `DistributedModelParallel` loop with the "
-        f"user's model and its batches in memory. Their first {COMPARED_STEPS} losses agree to 1e-4. They then take "
-        f"turns of {WINDOW_S:g} s while the others are frozen. The slowest turn is usually the first, which holds a "
-        "checkpoint; over a long run the default cadence keeps those to 1.5% of the time. "
-        "One worker and two are measured a minute apart, on a machine whose own speed drifts by a fifth. "
-        "The machine's limit is the dense products alone, plus the touched rows at the speed of a memory copy.",
+        "The table shows the time of a step. The model is DLRM with 26 tables of 100,000 to 1,000,000 rows (MLPerf's "
+        "are cut to a million) and MLPs of 512-256-dim and 512-256-1. The batch is 2,048, and each worker has one "
+        "core. Shardwise runs as `shardwise train` on Ray, from shuffled Parquet with default checkpoints. The peer "
+        "is a stock `DistributedModelParallel` loop with the user's model and its batches in memory. The first "
+        f"{COMPARED_STEPS} losses of the two agree to 1e-4. The runs then take turns of {WINDOW_S:g} s while the "
+        "others are frozen. The slowest turn is usually the first, which includes a checkpoint. Over a long run, the "
+        "default schedule keeps checkpoints to 1.5% of the time. One worker and two workers are measured a minute "
+        "apart, on a machine whose own speed drifts by a fifth. `Times the peer` is the speed-up of the built-in "
+        "model and of the user's. The last column compares with the machine's limit, which is the time for the dense "
+        "products alone, plus the touched rows at the speed of a memory copy.",
         bars("speed", "The built-in dlrm's speed, in times the peer's", gains, "{:.2f}"),
         table([*header, "Times one worker", "Of the limit"], rows),
     )

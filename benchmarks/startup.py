@@ -43,7 +43,8 @@ def main() -> None:
     publish(
         "Start-up",
         "startup",
-        "From the command, with the files in the page cache. Training includes starting a private Ray and two workers.",
+        "Times are measured from the start of the command, with the files in the page cache. The times for training "
+        "include starting a private Ray and two workers.",
         table(["", "Takes"], [(name, spread([times_s[name] for times_s in rounds])) for name in rounds[0]]),
     )
 

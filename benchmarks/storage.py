@@ -58,12 +58,14 @@ def main() -> None:
     publish(
         "Tables on disk",
         "storage",
-        "DLRM with 26 tables of 100,000 to 1,000,000 rows of dim 16, one Zipf id each, batch 2,048 and default "
-        f"checkpoints, over steps {WARM_STEPS} to {STEPS} of data that does not repeat. One worker ends with the same "
-        "bits in either tier. The hit rate is the share of all ids, from the cold start on, whose row was not read "
-        "from the disk. Reads bypass the page cache, and the last column is what the kernel saw the device deliver. "
-        "A lone worker's disk thread has the second core. These tables are small enough for a window of misses to "
-        "become one sweep. RecStore reports half its speed when 16% of accesses reach its SSD; here more do.",
+        "The model is DLRM with 26 tables of 100,000 to 1,000,000 rows of dim 16, with one Zipf id each, at batch "
+        f"2,048 and with default checkpoints. Speed is measured over steps {WARM_STEPS} to {STEPS} of data that does "
+        "not repeat. One worker ends with the same bits whether its tables are on disk or in memory. The hit rate is "
+        "the share of all ids, counted from the cold start, whose row was not read from the disk. Reads bypass the "
+        "page cache, and the last column is what the Linux kernel counted as read from the device. With one worker, "
+        "the disk thread has the second core to itself. These tables are small enough for a window's cache misses to "
+        "be read in one sequential pass. RecStore reports half its speed when 16% of accesses reach its SSD, and a "
+        "larger share reaches the disk here.",
         bars("storage", "Speed on disk, as a share of that in memory", shares, "{:.0%}"),
         table(["Workers", "Cache", "Hit rate", "On disk", "In memory", "Speed kept", "Read a step"], rows),
     )

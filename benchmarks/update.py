@@ -91,9 +91,10 @@ def main() -> None:
     publish(
         "The sparse update",
         "update",
-        "Time for an id in the backward pass of TorchRec's module: row-wise Adagrad, 26 tables of 100,000 to 1,000,000 "
-        "rows, batch 2,048, 20 ids a feature, one thread. The sides take turns, and end equal. "
-        "fbgemm runs once in memory of its own, as under stock TorchRec, and once on Shardwise's huge pages.",
+        "The table shows the time for each id in the backward pass of TorchRec's module. The setup is row-wise "
+        "Adagrad on one thread, with 26 tables of 100,000 to 1,000,000 rows, batch 2,048 and 20 ids a feature. The "
+        "kernels take turns, and end with equal results. fbgemm runs once in memory of its own, as under stock "
+        "TorchRec, and once on Shardwise's huge pages.",
         table(["Dim", "Ids", "Shardwise", "fbgemm", "fbgemm on huge pages", "Touching the rows alone"], rows),
     )
 
