@@ -57,7 +57,7 @@ def test_names_stay_as_written(load, encoding):
         (TABLES + "workers: {min: 3, max: 2}", r"min \(3\) is above max \(2\)"),
         (TABLES + "data: {eval: a, eval_fraction: 0.1}", "not both"),
         (TABLES + "data: {label: user}", "the label user is also an input"),
-        (TABLES + "  other: {rows: 2, columns: [user]}", "a column looks up one table"),
+        (TABLES + "  other: {rows: 2, columns: [user]}", "a column can belong to only one table"),
         (TABLES + "model: {use: dlmr}", r"Did you mean dlrm\?"),
         (TABLES + "model: {args: {tops: [4]}}", r"unknown key model.args.tops. Did you mean top\?"),
         (TABLES + "a: &a [*a]", "levels"),

@@ -1,4 +1,4 @@
-"""What differs between the job that made a checkpoint and the job that would resume it."""
+"""Find the differences between the job that saved a checkpoint and the job that is to continue from it."""
 
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -6,8 +6,9 @@ from typing import Any
 
 from orchestrator.job.schema import Job
 
+#: The sections and keys called "free" may change at a resume, so they are not compared.
 _FREE_SECTIONS = ("workers", "checkpoint", "evaluation")
-#: Data and model files may move: their content is compared instead of their paths.
+#: The paths of data and model files are free because files may move. Their content is compared instead.
 _FREE_KEYS = (
     "data.train",
     "data.eval",
@@ -20,9 +21,9 @@ _FREE_KEYS = (
     "train.start_from_step",
     "optimizer.kernel",
 )
-#: These say how to read one data set, and may differ for the next.
-_OF_THE_FILES = tuple(f"data.{key}" for key in ("shuffle", "eval_fraction", "text", "weight", "negative_rate"))
 _FREE_TABLE_KEYS = {"sharding", "storage", "cache_fraction", "ids_per_sample"}
+#: These keys say how to read one data set. A run that starts from another, on new data, may change them.
+_DATA_SET_KEYS = ("data.shuffle", "data.eval_fraction", "data.text", "data.weight", "data.negative_rate")
 
 
 @dataclass(frozen=True)
@@ -38,33 +39,37 @@ class Change:
     @property
     def keeps_the_shape(self) -> bool:
         """Whether the old weights and optimizer state mean the same under the new value."""
-        of_optimizer = ".optimizer." in f".{self.key}" and not self.key.startswith("model.")
-        of_state = self.key.endswith(".type") or ".counter" in self.key
-        of_new_ids = self.key.startswith("tables.") and self.key.endswith(".min_count")
-        return not of_state if of_optimizer else self.key.startswith(("train.", *_OF_THE_FILES)) or of_new_ids
+        is_optimizer_key = ".optimizer." in f".{self.key}" and not self.key.startswith("model.")
+        if is_optimizer_key:
+            changes_the_state = self.key.endswith(".type") or ".counter" in self.key
+            return not changes_the_state
+        affects_only_new_ids = self.key.startswith("tables.") and self.key.endswith(".min_count")
+        return affects_only_new_ids or self.key.startswith(("train.", *_DATA_SET_KEYS))
 
     def __str__(self) -> str:
-        old, new = ("not set" if value is None else value for value in (self.old, self.new))
+        old = "not set" if self.old is None else self.old
+        new = "not set" if self.new is None else self.new
         return f"{self.key}: {old} -> {new}"
 
 
 def changes(old: Job, new: Job) -> list[Change]:
-    """The differences that bear on what is learned."""
-    before, after = _settings(old), _settings(new)
-    found = [
-        Change(key, before.get(key), after.get(key)) for key in before | after if before.get(key) != after.get(key)
-    ]
-    # A table that came or went would otherwise show once for each of its keys.
-    unshared = tuple(f"tables.{name}." for name in set(old.tables) ^ set(new.tables))
-    return [change for change in found if not change.key.startswith(unshared)]
+    """The differences that affect what the model learns."""
+    before = _settings(old)
+    after = _settings(new)
+    # A table that was added or removed shows once, under the key `tables`, rather than once for each of its own keys.
+    unshared_tables = tuple(f"tables.{name}." for name in set(old.tables) ^ set(new.tables))
+    keys = [key for key in before | after if not key.startswith(unshared_tables)]
+    return [Change(key, before.get(key), after.get(key)) for key in keys if before.get(key) != after.get(key)]
 
 
 def _settings(job: Job) -> dict[str, Any]:
+    """The settings to compare, by dotted key. Defaults are filled in, so that spelling one out is no change."""
     document = job.model_dump(mode="json", exclude={*_FREE_SECTIONS, "embedding_dim"}, exclude_none=True)
     document["optimizer"]["sparse"] = job.sparse_of(None).model_dump(mode="json", exclude_none=True)
     for name, table in document["tables"].items():
         table |= {"dim": job.dim_of(name), "columns": table.get("columns", [{"name": name}])}
-        for key in {"file", "run"} & set(table.get("init", ())):  # it may move, and is not read again
+        # A warm start's source may move and is not read again, so only the last part of its path is compared.
+        for key in {"file", "run"} & set(table.get("init", ())):
             table["init"][key] = PurePosixPath(table["init"][key]).name
         document["tables"][name] = {key: table[key] for key in table if key not in _FREE_TABLE_KEYS}
     document["data"]["eval_fraction"] = job.data.eval_fraction or None
@@ -76,7 +81,10 @@ def _settings(job: Job) -> dict[str, Any]:
 
 
 def _flatten(value: Any, key: str) -> dict[str, Any]:
+    """Turn nested mappings into one mapping with dotted keys."""
     if not isinstance(value, dict):
         return {key: value}
-    inner = (_flatten(item, f"{key}.{name}" if key else name) for name, item in value.items())
-    return {place: leaf for flat in inner for place, leaf in flat.items()}
+    flat: dict[str, Any] = {}
+    for name, item in value.items():
+        flat |= _flatten(item, f"{key}.{name}" if key else name)
+    return flat

@@ -13,39 +13,44 @@ Transform = Literal["log1p", "none", "standardize"]
 
 
 def _as_words(value: Any) -> Any:
-    values = value if isinstance(value, list | tuple) else () if value is None else [value]
+    """Turn a label's values into a list. YAML reads `true` and `false` as booleans, so they become text again."""
+    if value is None:
+        return []
+    values = value if isinstance(value, list | tuple) else [value]
     return [str(one).lower() if isinstance(one, bool) else one for one in values]
 
 
 class Label(Named):
-    #: Its loss is binary cross-entropy, or the squared error.
+    #: A `binary` label is trained with binary cross-entropy, and a `regression` label with the squared error.
     type: Literal["binary", "regression"] = "binary"
-    #: Of its loss in the sum over all labels.
+    #: This label's loss is multiplied by this factor in the sum over all labels.
     weight: NonNegative = 1.0
-    #: The values that count as 1, in any letter case.
+    #: These values of the column count as 1. Letter case is ignored.
     positive: Annotated[tuple[Name, ...], BeforeValidator(_as_words)] = ()
-    #: Those that count as 0. Otherwise all others do.
+    #: These values of the column count as 0. If this is left out, every value that is not in `positive` counts as 0.
     negative: Annotated[tuple[Name, ...], BeforeValidator(_as_words)] = ()
-    #: Or 1 from this value on.
+    #: Values at or above this number count as 1, and lower ones as 0. Use it instead of `positive`.
     threshold: Finite | None = None
 
     @model_validator(mode="after")
     def _one_way_to_read_it(self) -> Self:
-        if (self.threshold is not None) + bool(self.positive) + (self.type == "regression") > 1:
+        ways = [self.threshold is not None, bool(self.positive), self.type == "regression"]
+        if ways.count(True) > 1:
             raise ValueError("give only one of positive, threshold and type: regression")
         if self.negative and (not self.positive or set(self.positive) & set(self.negative)):
-            raise ValueError("negative needs a positive with other values")
+            raise ValueError("negative needs positive too, and no value may be in both")
         return self
 
 
 class Buckets(Section):
-    #: How many equally full ones, or their boundaries.
+    #: Give the number of buckets, which are then chosen to be equally full, or a list of their boundaries in ascending
+    #: order.
     buckets: Annotated[Count, Field(ge=2, le=1000)] | Annotated[tuple[Finite, ...], Field(min_length=1)]
 
     @model_validator(mode="after")
     def _ascending(self) -> Self:
         if isinstance(self.buckets, tuple) and any(low >= high for low, high in pairwise(self.buckets)):
-            raise ValueError("the boundaries must ascend")
+            raise ValueError("the boundaries must be in ascending order")
         return self
 
     @property
@@ -54,60 +59,67 @@ class Buckets(Section):
 
 
 class Text(Section):
-    """How CSV and TSV files are written. What is left out is worked out from each file."""
+    """How CSV and TSV files are written. Settings that are left out are detected from each file."""
 
-    #: Between fields. It may be written as an escape: `\t`, `\001`, `\x01` or `\u0001`.
+    #: The text that separates the fields of a row. It may be written as an escape: `\t`, `\001`, `\x01` or `\u0001`.
     separator: Name | None = None
-    #: The decimal mark.
+    #: The decimal mark that numbers are written with.
     decimal: Literal[".", ","] | None = None
-    #: As Python names it.
+    #: The files' text encoding, by the name that Python gives it, such as `latin-1`.
     encoding: Name | None = None
-    #: Whether a row names the columns.
+    #: If true, the files have a header row that names the columns.
     header: bool | None = None
-    #: The columns, for a file without a header or in its place.
+    #: The names of the columns, for files that have no header. If there is a header, these names replace it.
     names: Names = ()
-    #: Further values that count as missing, in files of every format and in Python values.
+    #: These values count as missing, in addition to the usual ones. This applies to files of every format, and to
+    #: values passed from Python.
     missing: Names = ()
-    #: If false, a quote is a character like any other.
+    #: If true, values may be enclosed in quotes. If false, a quote is an ordinary character.
     quotes: bool = True
-    #: Whether quoted values hold line breaks.
+    #: If true, a quoted value may contain line breaks.
     quoted_newlines: bool | None = None
-    #: Whether a quote inside a quoted value has a backslash before it, as Spark writes it, instead of being doubled.
+    #: If true, a quote inside a quoted value has a backslash before it, as Spark writes it. If false, such a quote is
+    #: doubled.
     backslash_escapes: bool | None = None
-    #: Whether a row may leave out the empty fields at its end.
+    #: If true, a row may leave out the empty fields at its end.
     short_rows: bool | None = None
 
     @model_validator(mode="after")
     def _escapes_need_quotes(self) -> Self:
         if self.backslash_escapes and not self.quotes:
-            raise ValueError("backslash_escapes is about quoted values, so it needs quotes: true")
+            raise ValueError("backslash_escapes applies to quoted values, so it needs quotes: true")
         return self
 
 
 class Data(Section):
-    #: Parquet, CSV, TSV, JSON Lines or a Delta table: a file, folder or glob, as a path or an `s3://` address.
+    #: The training data, in Parquet, CSV, TSV, JSON Lines or a Delta table. Give a file, a folder or a glob, as a path
+    #: or an `s3://` address.
     train: Name | None = None
-    #: The same, for evaluation.
+    #: The evaluation data, given in the same way as `train`.
     eval: Name | None = None
-    #: Or hold out this share of `train`, from its end.
+    #: This share of the rows at the end of `train` is held out for evaluation. Use it instead of `eval`.
     eval_fraction: Annotated[NonNegative, Field(lt=1)] | None = None
-    #: A column, or a list of them for several tasks.
+    #: The column to predict. Give a list of columns to train on several labels at once.
     label: Annotated[tuple[Label, ...], BeforeValidator(listed)] = ()
-    #: A column that multiplies each sample's loss.
+    #: The column of sample weights. Each sample's loss is multiplied by its weight.
     weight: Name | None = None
-    #: The share of the first label's negatives that the data has kept. The loss corrects for it.
+    #: If the data was downsampled, this is the share of the first label's negative samples that was kept. The loss
+    #: corrects for it, so the model predicts the true rates.
     negative_rate: Annotated[Positive, Field(le=1)] = 1.0
-    #: Columns of numbers. Null and NaN count as 0; infinity is an error.
+    #: The columns of numbers that the model gets as dense features. Null and NaN count as 0, and infinity is an error.
     dense: Names = ()
-    #: `log1p` is sign(x) * log(1 + abs(x)).
+    #: The transform for dense columns that have none in `transforms`. `log1p` is sign(x) * log(1 + abs(x)), and
+    #: `standardize` scales a column to mean 0 and standard deviation 1.
     dense_transform: Transform = "log1p"
-    #: By dense column: its own transform, or `{buckets: ...}`.
+    #: This gives single dense columns their own transform: one of the values of `dense_transform`, or `{buckets: ...}`,
+    #: which gives the model an input of 0 or 1 for each bucket.
     transforms: dict[Name, Transform | Buckets] = Field(default_factory=dict)
-    #: If false, step k trains on rows k * B to (k + 1) * B.
+    #: If true, each epoch takes the rows in a new random order. If false, it takes them in the files' order: with a
+    #: batch size of B, step k trains on rows k * B to (k + 1) * B.
     shuffle: bool = True
-    #: Leave out up to so many, instead of stopping.
+    #: Up to this many rows that cannot be read are skipped. With 0, the first such row stops the run.
     skip_bad_rows: Whole = 0
-    #: How CSV and TSV files are written. What is left out is worked out from each file.
+    #: This section says how CSV and TSV files are written. Settings that are left out are detected from each file.
     text: Text = Field(default_factory=Text)
 
     @model_validator(mode="after")
@@ -120,7 +132,7 @@ class Data(Section):
         if stray := [name for name in self.transforms if name not in self.dense]:
             raise ValueError(f"transforms names {stray[0]}, which is not in dense; add it there")
         if self.negative_rate < 1 and self.label and self.label[0].type != "binary":
-            raise ValueError("negative_rate is about the first label, which must be binary")
+            raise ValueError("negative_rate applies to the first label, which must be binary")
         return self
 
     def transform_of(self, column: str) -> Transform | Buckets:
@@ -128,5 +140,6 @@ class Data(Section):
 
     @property
     def dense_features(self) -> int:
-        """What the model gets: a value for each column, or for each of its buckets."""
-        return sum(how.count if isinstance(how, Buckets) else 1 for how in map(self.transform_of, self.dense))
+        """The number of dense values that the model gets: one for each column, or for each of a column's buckets."""
+        transforms = [self.transform_of(column) for column in self.dense]
+        return sum(transform.count if isinstance(transform, Buckets) else 1 for transform in transforms)

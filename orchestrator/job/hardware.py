@@ -1,4 +1,4 @@
-"""The profile that a job names."""
+"""Load the hardware profile that a job names in `workers.profile`."""
 
 from pathlib import Path
 
@@ -11,8 +11,10 @@ from planner.profiles import BUILT_IN
 
 def hardware_of(job: Job) -> Hardware | None:
     name = job.workers.profile
-    if name is None or name in BUILT_IN:
-        return None if name is None else BUILT_IN[name]
+    if name is None:
+        return None
+    if name in BUILT_IN:
+        return BUILT_IN[name]
     way_out = f"Make one with `shardwise calibrate`, or name one of: {', '.join(BUILT_IN)}."
     try:
         return Hardware.loads(read_text(Path(name)))

@@ -1,4 +1,4 @@
-"""Read a job file, apply the command line's overrides, and say exactly what is wrong with it."""
+"""Read a job file, apply the command line's overrides, and report each mistake with the place that it came from."""
 
 import codecs
 import json
@@ -22,11 +22,20 @@ MAX_FILE_BYTES = 16 * 2**20
 
 
 def load_job(source: Path | Mapping[str, Any], overrides: Sequence[str] = (), workers: str | None = None) -> Job:
-    """The job with absolute paths. `overrides` are KEY=VALUE, and `workers` is N or MIN:MAX."""
-    path = source if isinstance(source, Path) else Path("job")
-    document, lines = strict_yaml.parse(read_text(path), str(path)) if source is path else (_copied(source), {})
+    """Load a job from a file or a mapping, and make its paths absolute.
+
+    Each of `overrides` is KEY=VALUE, and `workers` is N or MIN:MAX.
+    """
+    if isinstance(source, Path):
+        path = source
+        document, lines = strict_yaml.parse(read_text(path), str(path))
+    else:
+        path = Path("job")
+        document = _as_plain_values(source)
+        lines = {}
     if not isinstance(document, dict):
         raise UserError(f"{path}: a job file is a mapping that holds at least `tables`.")
+    # For error messages: the line of the file, or the override, that each key came from.
     origins: dict[Place, str] = {place: f"{path}:{line}" for place, line in lines.items()}
     for override in overrides:
         key, equals, text = override.partition("=")
@@ -34,18 +43,20 @@ def load_job(source: Path | Mapping[str, Any], overrides: Sequence[str] = (), wo
             raise UserError(f"--set {override}: write KEY=VALUE, such as train.epochs=3.")
         value, _ = strict_yaml.parse(text, f"--set {key}")
         place = _assign(document, key, value)
-        origins = {known: at for known, at in origins.items() if known[: len(place)] != place}
+        origins = {known: where for known, where in origins.items() if not _is_within(known, place)}
         origins[place] = f"--set {override}"
     if workers is not None:
-        for key, count in zip(("workers.min", "workers.max"), parse_range(workers), strict=True):
-            _assign(document, key, count)
+        least, most = parse_range(workers)
+        _assign(document, "workers.min", least)
+        _assign(document, "workers.max", most)
 
     def origin(place: Place) -> str:
-        outward = (place[:length] for length in range(len(place), 0, -1))
-        inward = (known for known in origins if place and known[: len(place)] == place)
-        return next((origins[known] for known in (*outward, *inward) if known in origins), str(path))
+        """Where a key came from. If it was not written, a key around it stands in, or else a key inside it."""
+        outer_keys = [place[:length] for length in range(len(place), 0, -1)]
+        inner_keys = [known for known in origins if place and _is_within(known, place)]
+        return next((origins[known] for known in outer_keys + inner_keys if known in origins), str(path))
 
-    job = _anchored(validated(Job, document, origin), path.absolute().parent)
+    job = _with_absolute_paths(validated(Job, document, origin), path.absolute().parent)
     try:
         check_device(job, job.workers.device)
     except UserError as error:
@@ -53,15 +64,20 @@ def load_job(source: Path | Mapping[str, Any], overrides: Sequence[str] = (), wo
     return job
 
 
-def _copied(document: Any) -> Any:
+def _is_within(place: Place, outer: Place) -> bool:
+    return place[: len(outer)] == outer
+
+
+def _as_plain_values(document: Any) -> Any:
+    """A deep copy of a job given in Python, in which numpy's scalars become numbers and paths become text."""
+
+    def plain(value: Any) -> Any:
+        return value.item() if hasattr(value, "item") else os.fspath(value)
+
     try:
-        return json.loads(
-            json.dumps(
-                dict(document), default=lambda value: value.item() if hasattr(value, "item") else os.fspath(value)
-            )
-        )
+        return json.loads(json.dumps(dict(document), default=plain))
     except (TypeError, ValueError) as error:
-        raise UserError(f"job: it holds a value that a job file could not ({error}).") from None
+        raise UserError(f"job: it holds a value that cannot be written in a job file ({error}).") from None
 
 
 def parse_range(text: str) -> tuple[int, int]:
@@ -72,7 +88,7 @@ def parse_range(text: str) -> tuple[int, int]:
 
 
 def read_text(path: Path) -> str:
-    """A small text file of the user's, in UTF-8 or UTF-16."""
+    """Read a small text file that the user named, in UTF-8 or UTF-16."""
     try:
         with open(path, "rb") as file:
             raw = file.read(MAX_FILE_BYTES + 1)
@@ -90,22 +106,26 @@ Checked = typing.TypeVar("Checked", bound=BaseModel)
 
 
 def validated(schema: type[Checked], value: Any, origin: Callable[[Place], str], at: Place = ()) -> Checked:
-    """`value` as a `schema`, or one error that lists each fault with its place."""
+    """Validate `value` against `schema`, or raise one UserError that lists the mistakes.
+
+    `origin` says where a key came from, and `at` is the place of `value` in the job file.
+    """
     try:
         return schema.model_validate(value)
     except ValidationError as error:
         faults = error.errors()
-        # A misspelt key also shows as a missing one, and the spelling is the news.
+        # A misspelt key is reported both as unknown and as missing. Only the first helps, so unknown keys win.
         faults = [fault for fault in faults if fault["type"] == "extra_forbidden"] or faults
         lines = [f"{origin((*at, *fault['loc']))}: {_explain(schema, fault, at)}" for fault in faults[:10]]
         raise UserError("\n".join(lines)) from None
 
 
 def _explain(schema: type[BaseModel], fault: Mapping[str, Any], at: Place) -> str:
+    """Turn one of pydantic's errors into a sentence."""
     place = fault["loc"]
     key = ".".join(map(str, (*at, *place)))
     if fault["type"] == "extra_forbidden":
-        return f"unknown key {key}. {suggest(str(place[-1]), _keys_at(schema, place[:-1]), 'keys run_locally')}"
+        return f"unknown key {key}. {suggest(str(place[-1]), _keys_at(schema, place[:-1]), 'keys here')}"
     if fault["type"] == "missing":
         return f"{key} is missing."
     message = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
@@ -117,6 +137,7 @@ def _explain(schema: type[BaseModel], fault: Mapping[str, Any], at: Place) -> st
 
 
 def _keys_at(schema: Any, place: Place) -> list[str]:
+    """The keys that the schema allows in the section at `place`."""
     for key in place:
         if typing.get_origin(schema) is dict:
             schema = typing.get_args(schema)[1]
@@ -128,11 +149,15 @@ def _keys_at(schema: Any, place: Place) -> list[str]:
 
 
 def _assign(document: dict[str, Any], key: str, value: Any) -> Place:
-    parts, place, section = key.split("."), [], document
+    """Set a dotted key in the document, creating its sections as needed, and return its place."""
+    parts = key.split(".")
+    place = []
+    section = document
     while True:
-        # A table's name may hold dots of its own.
-        length = next((n for n in range(len(parts), 1, -1) if ".".join(parts[:n]) in section), 1)
-        name, parts = ".".join(parts[:length]), parts[length:]
+        # A table's name may itself contain dots, so the longest run of parts that is an existing key is taken as one.
+        length = next((count for count in range(len(parts), 1, -1) if ".".join(parts[:count]) in section), 1)
+        name = ".".join(parts[:length])
+        parts = parts[length:]
         place.append(name)
         if not parts:
             section[name] = value
@@ -144,25 +169,28 @@ def _assign(document: dict[str, Any], key: str, value: Any) -> Place:
         section = section[name]
 
 
-def _anchored(job: Job, folder: Path) -> Job:
-    def anchor(path: str) -> str:
+def _with_absolute_paths(job: Job, folder: Path) -> Job:
+    """A copy of the job in which relative paths are resolved against `folder`. Addresses such as `s3://` stay."""
+
+    def absolute(path: str) -> str:
         return path if "://" in path else os.path.normpath(folder.resolve() / os.path.expanduser(path))
 
-    paths = {key: anchor(path) for key in ("train", "eval") if (path := getattr(job.data, key))}
+    def absolute_paths(section: BaseModel, *keys: str) -> dict[str, Any]:
+        return {key: absolute(path) for key in keys if (path := getattr(section, key))}
+
     file, _, name = job.model.use.rpartition(":")
-    use = f"{anchor(file)}:{name}" if file.endswith(".py") else job.model.use
-    profile = job.workers.profile
-    changed: dict[str, dict[str, Any]] = {
-        "data": paths,
-        "model": {"use": use},
-        "train": {"start_from": job.train.start_from and anchor(job.train.start_from)},
-        "workers": {} if profile is None or profile in BUILT_IN else {"profile": anchor(profile)},
+    updates: dict[str, dict[str, Any]] = {
+        "data": absolute_paths(job.data, "train", "eval"),
+        "model": {"use": f"{absolute(file)}:{name}" if file.endswith(".py") else job.model.use},
+        "train": {"start_from": job.train.start_from and absolute(job.train.start_from)},
+        "workers": {"disk_dir": job.workers.disk_dir and absolute(job.workers.disk_dir)},
     }
-    changed["workers"]["disk_dir"] = job.workers.disk_dir and anchor(job.workers.disk_dir)
+    if job.workers.profile not in BUILT_IN:
+        updates["workers"] |= absolute_paths(job.workers, "profile")
     tables = dict(job.tables)
     for name, table in job.tables.items():
         if table.init:
-            paths = {key: anchor(path) for key in ("file", "run") if (path := getattr(table.init, key))}
-            tables[name] = table.model_copy(update={"init": table.init.model_copy(update=paths)})
-    sections = {name: getattr(job, name).model_copy(update=keys) for name, keys in changed.items()}
+            init = table.init.model_copy(update=absolute_paths(table.init, "file", "run"))
+            tables[name] = table.model_copy(update={"init": init})
+    sections = {name: getattr(job, name).model_copy(update=update) for name, update in updates.items()}
     return job.model_copy(update=sections | {"tables": tables})

@@ -9,28 +9,32 @@ from orchestrator.job.values import Count, NonNegative, Positive, Section, Whole
 from planner.rules import RULES
 
 Fraction = Annotated[NonNegative, Field(lt=1)]
-_OF_EVERY_RULE = ("type", "lr", "eps", "weight_decay", "max_gradient", "max_norm", "schedule")
+#: The keys that every sparse optimizer takes, except for `none`.
+_COMMON_KEYS = ("type", "lr", "eps", "weight_decay", "max_gradient", "max_norm", "schedule")
 
 
 class Schedule(Section):
-    """A factor on the learning rate. It carries its own length, so that a run can be extended."""
+    """A learning rate schedule. It has its own length rather than the run's, so that a run can be extended."""
 
-    #: Step k has (k + 1) / `warmup_steps` of the rate.
+    #: The learning rate rises linearly over this many steps. Step k, counted from 0, uses (k + 1) / `warmup_steps` of
+    #: the rate.
     warmup_steps: Whole = 0
-    #: After the warm-up.
+    #: The shape in which the learning rate falls after the warm-up.
     decay: Literal["none", "linear", "cosine"] = "none"
-    #: How long the decay takes.
+    #: The number of steps that the decay takes, after the warm-up.
     decay_steps: Count | None = None
-    #: The share of the rate that is left from then on.
+    #: The share of the learning rate that remains once the decay has ended.
     final_factor: Annotated[NonNegative, Field(le=1)] = 0
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        if (self.decay == "none") != (self.decay_steps is None) or (self.final_factor and self.decay == "none"):
+        has_decay = self.decay != "none"
+        if has_decay != (self.decay_steps is not None) or (self.final_factor and not has_decay):
             raise ValueError("a decay needs both decay (linear or cosine) and decay_steps")
         return self
 
     def factor(self, steps_done: int) -> float:
+        """The factor on the learning rate for the step that follows `steps_done` steps."""
         if steps_done < self.warmup_steps:
             return (steps_done + 1) / self.warmup_steps
         if self.decay_steps is None:
@@ -41,26 +45,29 @@ class Schedule(Section):
 
 
 class CowClip(Section):
-    #: A gradient's norm is clipped to the row's count times this share of the row's norm.
+    #: The norm of a row's gradient is clipped to the row's count, times this coefficient, times the norm of the row's
+    #: weights.
     weight_norm_coefficient: NonNegative
-    #: Or to the count times this, if that is more.
+    #: The clipping limit is never below the row's count times this number.
     lower_bound: NonNegative = 0
 
 
 class FrequencyCounter(Section):
     """fbgemm's counter-based regularization."""
 
-    #: Of a count, in steps. Weight decay is then scaled by `halflife` / count.
+    #: A row's count decays with a half-life of this many steps. Weight decay is then scaled by `halflife` / count.
     halflife: Count | None = None
-    #: The step after which it acts.
+    #: The counts affect the update only after this step.
     adjustment_iter: Count | None = None
-    #: The `tail_id` modes are refused, since they would depend on the plan.
+    #: With `equal`, the count does not change a row's learning rate. With `counter_sgd`, the rate of a frequent row
+    #: follows from its count. fbgemm's two `tail_id` modes are refused, because their result would depend on the
+    #: sharding plan.
     learning_rate_mode: Literal["equal", "counter_sgd", "tail_id_lr_increase", "tail_id_lr_decrease"] = "equal"
-    #: With `counter_sgd`: the rate is divided by the root of this times the count.
+    #: With `counter_sgd`, the learning rate is divided by sqrt(`adjustment_ub` * count).
     adjustment_ub: Positive = 1.0
-    #: With `counter_sgd`: the count above which that holds.
+    #: With `counter_sgd`, only rows whose count is above this number get that learning rate.
     tail_id_threshold: NonNegative = 0
-    #: Clip gradients by frequency.
+    #: This turns on CowClip, which clips a row's gradient according to how often the row is looked up.
     cowclip: CowClip | None = None
 
     @model_validator(mode="after")
@@ -73,14 +80,14 @@ class FrequencyCounter(Section):
         if self.learning_rate_mode == "equal" and (self.adjustment_ub != 1 or self.tail_id_threshold):
             raise ValueError("adjustment_ub and tail_id_threshold need learning_rate_mode: counter_sgd")
         if self.cowclip and (self.adjustment_iter or self.learning_rate_mode != "equal"):
-            raise ValueError("cowclip goes with halflife only; remove the other keys")
+            raise ValueError("cowclip can be combined only with halflife; remove the other keys")
         return self
 
 
 class SparseOptimizer(Section):
-    """As written, with None for what is left out. `over` fills that in."""
+    """The settings as the job file has them, with None for those that it leaves out. `resolved` fills those in."""
 
-    #: `rowwise_adagrad` if left out. `none` freezes the table.
+    #: The optimizer to use. The default is `rowwise_adagrad`. `none` freezes the table.
     type: (
         Literal[
             "sgd",
@@ -95,42 +102,45 @@ class SparseOptimizer(Section):
         ]
         | None
     ) = None
-    #: By default 0.05 for `sgd` and the Adagrads, and else 0.01.
+    #: The learning rate. The default is 0.05 for `sgd`, `adagrad` and `rowwise_adagrad`, and 0.01 for the others.
     lr: NonNegative | None = None
-    #: Added to the root that a rule divides by; 1e-8. Rules without one accept it, so that `type` can be switched.
+    #: This is added to the square root that the optimizer divides by. The default is 1e-8. Optimizers that have no such
+    #: term accept the key too, so that you can switch `type` freely.
     eps: Positive | None = None
-    #: For Adam and LAMB; 0.9.
+    #: The decay rate of the first moment in Adam and LAMB. The default is 0.9.
     beta1: Fraction | None = None
-    #: For Adam and LAMB; 0.999.
+    #: The decay rate of the second moment in Adam and LAMB. The default is 0.999.
     beta2: Fraction | None = None
-    #: For LARS; 0.9.
+    #: The momentum of LARS. The default is 0.9.
     momentum: Fraction | None = None
-    #: For LARS; 0.001.
+    #: The trust coefficient of LARS. The default is 0.001.
     eta: Positive | None = None
-    #: Of looked-up rows.
+    #: The strength of the weight decay, which applies only to the rows that a step looks up. The default is 0.
     weight_decay: NonNegative | None = None
-    #: `l2`, the default, adds it to the gradient; `decoupled` shrinks the row; `adagradw` also for the steps that it
-    #: sat out.
+    #: `l2`, the default, adds the weight decay to the gradient. `decoupled` shrinks the row directly. `adagradw` does
+    #: the same, and also makes up for the steps in which the row was not looked up.
     weight_decay_mode: Literal["l2", "decoupled", "adagradw"] | None = None
-    #: Clips each element of the gradient of each bag or position. It is of the mean loss, so it is small.
+    #: Each element of the gradient of each bag, or of each position in a sequence, is clipped to this size. That
+    #: gradient is of the batch's mean loss, so its values are small.
     max_gradient: Positive | None = None
-    #: Scales a row down to this norm after its step.
+    #: After its update, a row whose norm is above this number is scaled down to it.
     max_norm: Positive | None = None
-    #: For `rowwise_adagrad`: count how often each row is looked up.
+    #: With `rowwise_adagrad`, this counts how often each row is looked up, and regularizes the row by that count.
     counter: FrequencyCounter | None = None
-    #: A factor on the rate.
+    #: This gives the learning rate a warm-up and a decay.
     schedule: Schedule | None = None
 
-    def over(self, base: "SparseOptimizer | None" = None) -> "SparseOptimizer":
-        """These settings, then those of `base` that suit this type, then the rule's defaults."""
-        kind = self.type or (base and base.type) or "rowwise_adagrad"
+    def resolved(self, base: "SparseOptimizer") -> "SparseOptimizer":
+        """A copy with each missing setting filled in: from `base` if it suits this type, or else by its default."""
+        kind = self.type or base.type or "rowwise_adagrad"
         rule = RULES[kind]
-        takes = {*_OF_EVERY_RULE, *rule.settings, *["counter"] * (kind == "rowwise_adagrad")}
-        takes = {"type", "lr", "eps"} if kind == "none" else takes
+        accepted = {"type", "lr", "eps"} if kind == "none" else {*_COMMON_KEYS, *rule.settings}
+        if kind == "rowwise_adagrad":
+            accepted.add("counter")
         own = {key: value for key, value in self if value is not None}
-        if unused := [key for key in own if key not in takes]:
-            raise ValueError(f"{kind} has no use for {unused[0]}; it takes {', '.join(sorted(takes - {'type'}))}")
-        inherited = {key: value for key, value in base or () if value is not None and key in takes}
+        if unused := [key for key in own if key not in accepted]:
+            raise ValueError(f"{kind} has no use for {unused[0]}; it takes {', '.join(sorted(accepted - {'type'}))}")
+        inherited = {key: value for key, value in base if value is not None and key in accepted}
         defaults = {"type": kind, "lr": rule.lr, "eps": 1e-8, "weight_decay": 0.0, **rule.settings}
         return self.model_copy(update=defaults | inherited | own)._checked()
 
@@ -140,11 +150,12 @@ class SparseOptimizer(Section):
             if not counter or counter.cowclip:
                 raise ValueError("weight_decay_mode: adagradw needs a counter, without cowclip")
         elif counter and self.weight_decay and not (counter.halflife or counter.cowclip):
-            raise ValueError("weight decay by frequency needs counter.halflife")
+            raise ValueError("weight_decay with a counter needs counter.halflife")
         return self
 
     @property
     def rule(self) -> str:
+        """This optimizer's key in `planner.rules.RULES`."""
         return "counted_adagrad" if self.counter else str(self.type)
 
     def lr_at(self, steps_done: int) -> float:
@@ -152,11 +163,11 @@ class SparseOptimizer(Section):
 
 
 class DenseOptimizer(Section):
-    #: With torch's defaults.
+    #: The PyTorch optimizer to use. Apart from the learning rate, it has PyTorch's default settings.
     type: Literal["sgd", "adagrad", "adam", "adamw"] = "adam"
-    #: The learning rate.
+    #: The learning rate of the dense model.
     lr: NonNegative = 0.001
-    #: A factor on the rate.
+    #: This gives the learning rate a warm-up and a decay.
     schedule: Schedule | None = None
 
     def lr_at(self, steps_done: int) -> float:
@@ -164,9 +175,10 @@ class DenseOptimizer(Section):
 
 
 class Optimizer(Section):
-    #: For the tables.
+    #: This section sets the optimizer of the embedding tables.
     sparse: SparseOptimizer = Field(default_factory=SparseOptimizer)
-    #: For the model.
+    #: This section sets the optimizer of the dense model.
     dense: DenseOptimizer = Field(default_factory=DenseOptimizer)
-    #: `fbgemm` has CPUs use fbgemm's fused update, as GPUs always do.
+    #: With `auto`, CPU workers update the tables with Shardwise's own kernel. With `fbgemm`, they use fbgemm's fused
+    #: kernels, as GPU workers always do.
     kernel: Literal["auto", "fbgemm"] = "auto"

@@ -1,4 +1,8 @@
-"""Every key of a job file, with its type, default and limits. `make docs` copies the `#:` comments to the manual."""
+"""The schema of a job file: every key with its type, default and limits.
+
+The larger sections are in `data.py`, `tables.py` and `optimizers.py`. The `#:` comment above a key is its description
+for users, which `make docs` copies to the job reference and the JSON Schema.
+"""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -13,80 +17,92 @@ from orchestrator.job.values import Count, Dim, Name, NonNegative, Positive, Sec
 
 
 class Model(Section):
-    #: `dlrm`, `dcn_v2`, `deepfm`, `din`, `./file.py:Class` or `package.module:Class`.
+    #: The model to train. Name a built-in one (`dlrm`, `dcn_v2`, `deepfm` or `din`), or your own as `./file.py:Class`
+    #: or `package.module:Class`.
     use: Name = "dlrm"
-    #: For the model's constructor.
+    #: These keyword arguments are passed to the model's constructor.
     args: dict[str, Any] = Field(default_factory=dict)
 
 
 class Precision(Section):
-    #: Of the weights. Optimizer state stays fp32.
+    #: The precision in which the tables' weights are stored. Optimizer state is always fp32.
     tables: Literal["fp32", "fp16"] = "fp32"
-    #: Of embeddings and their gradients between workers. `bf16` and `fp8` need GPUs.
+    #: The precision in which workers send each other embeddings and their gradients. `bf16` and `fp8` need GPUs.
     exchange: Literal["fp32", "fp16", "bf16", "fp8"] = "fp32"
-    #: `bf16` runs the model under autocast.
+    #: The precision in which the dense model computes. With `bf16`, it runs under autocast.
     dense: Literal["fp32", "bf16"] = "fp32"
 
 
 class Train(Section):
-    #: Samples a step, over all workers. An epoch's last batch may be short, and is trained on.
+    #: The number of samples in one step, over all workers together. An epoch's last batch may be smaller, and is still
+    #: trained on.
     global_batch: Count = 512
-    #: Leave that short batch out. With shuffling, other rows are left out in each epoch.
+    #: If true, an epoch's last batch is skipped when it is smaller than `global_batch`. With shuffling, each epoch
+    #: skips different rows.
     drop_last: bool = False
-    #: This or `max_steps`, whichever comes first, ends the run with a checkpoint.
+    #: The number of passes over the training data. The run ends with a checkpoint after this many epochs or after
+    #: `max_steps`, whichever comes first.
     epochs: Count = 1
-    #: 0 saves the initial model.
+    #: The run ends after this many steps, even if it has epochs left. With 0, it only saves the initial model.
     max_steps: Whole | None = None
-    #: Decides the initial weights and the order.
+    #: The random seed, which decides the initial weights and the order of the samples.
     seed: Whole = 0
-    #: Steps between `step` events.
+    #: A `step` event is logged once in this many steps.
     log_every: Count = 50
-    #: The first and the last step of a profiler trace. `--trace` sets it.
+    #: The first and the last step to record in a profiler trace. `--trace` also sets this.
     trace_steps: tuple[Count, Count] | None = None
-    #: Another run, whose model this one begins with.
+    #: The folder of another run. This run then starts from that run's model instead of from new weights.
     start_from: Name | None = None
-    #: A kept checkpoint of that run other than the newest.
+    #: The step of the `start_from` run's checkpoint to start from. That run must still keep it. By default its newest
+    #: checkpoint is used.
     start_from_step: Whole | None = None
 
     @model_validator(mode="after")
     def _step_of_a_run(self) -> Self:
         if self.start_from_step is not None and self.start_from is None:
-            raise ValueError("start_from_step needs start_from, the run that it is a step of")
+            raise ValueError("start_from_step needs start_from, which names the run to start from")
         if self.trace_steps and self.trace_steps[0] > self.trace_steps[1]:
-            raise ValueError("trace_steps is the first step and the last, in that order")
+            raise ValueError("trace_steps must give the first step and then the last")
         return self
 
 
 class Workers(Section):
-    #: The run starts once it has so many.
+    #: The fewest workers to train with. The run starts as soon as it has this many.
     min: Count = 1
-    #: It takes up to so many; without this, `min`. `--workers` sets both.
+    #: The most workers that the run uses. If left out, it equals `min`. `--workers` sets both.
     max: Count = 1
-    #: For one worker: what it asks of Ray, and its threads.
+    #: The number of CPUs that each worker requests from Ray. It is also the worker's number of threads.
     cpus: Positive = 1
-    #: For one worker's tables, state and buffers. Otherwise 90% of its GPU, or its share of 80% of its machine.
+    #: The memory that each worker may use for tables, optimizer state and buffers. By default this is 90% of the
+    #: worker's GPU, or for a CPU worker its share of 80% of the machine's memory.
     memory: Size | None = None
-    #: For one worker's tables on disk. Otherwise its share of what is free.
+    #: The disk space that each worker may use for tables on disk. By default this is the worker's share of the free
+    #: space.
     disk: Size | None = None
-    #: Where they go, on each node's own disk. Otherwise `$TMPDIR` or `/var/tmp`.
+    #: The folder for tables on disk, on each node's local disk. By default this is `$TMPDIR`, or else `/var/tmp`.
     disk_dir: Name | None = None
-    #: `auto` is `cuda` if the cluster has or can launch GPUs.
+    #: The device that workers train on. `auto` chooses `cuda` if the cluster has GPUs or can launch them, and `cpu`
+    #: otherwise.
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    #: For the planner: a file from `calibrate`, or a built-in name. Otherwise the device's.
+    #: The hardware profile from which the planner estimates times: a file written by `shardwise calibrate`, or the name
+    #: of a built-in profile. By default the built-in profile for the workers' device is used.
     profile: Name | None = None
-    #: How long to wait with too few workers.
+    #: The number of seconds that the run waits while it has too few workers, before it gives up.
     wait_s: Positive = 1800
-    #: After this a worker that is silent, or asleep while others wait for it, is ended.
+    #: A worker is killed if for this many seconds it does not answer, or it sleeps while other workers wait for it.
     hang_timeout_s: Annotated[Positive, Field(ge=1)] = 25
-    #: After this a worker that is busy but gets no further is ended.
+    #: A worker is killed if for this many seconds it is busy but makes no progress.
     step_timeout_s: Positive = 900
-    #: In a row, without a new furthest step or checkpoint.
+    #: The run gives up after more than this many failures in a row. The count starts again when the run reaches a step
+    #: that it has not reached before, or saves a new checkpoint.
     max_failures: Whole = 5
 
     @model_validator(mode="before")
     @classmethod
     def _max_follows_min(cls, value: Any) -> Any:
-        return {"max": value["min"], **value} if isinstance(value, dict) and "min" in value else value
+        if isinstance(value, dict) and "min" in value:
+            return {"max": value["min"], **value}
+        return value
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -100,30 +116,38 @@ class Workers(Section):
 
 
 class Checkpoint(Section):
-    #: This or `every_s`, whichever comes first.
+    #: A checkpoint is saved once in this many steps. If `every_s` is set too, whichever comes first starts the save.
     every_steps: Count | None = None
-    #: With neither: every 10 s, or as much less often as keeps saving to 1.5% of a worker's time.
+    #: A checkpoint is saved once in this many seconds. If neither this nor `every_steps` is set, the run saves every 10
+    #: seconds, or less often if saving would take over 1.5% of a worker's time.
     every_s: Positive | None = None
-    #: A worker's budget for rows set aside and for its undo log. Otherwise a tenth of its tables.
+    #: The memory that each worker may use for checkpoints: for copies of the rows that are being written in the
+    #: background, and for the undo log, which lets it roll back after a failure. By default this is a tenth of the size
+    #: of the worker's tables.
     memory: Size | None = None
-    #: How long the run stands still for failing storage before it gives up.
+    #: When storage fails, the run pauses and retries for this many seconds before it gives up.
     retry_s: Positive = 60
-    #: Also keep each worker's rows in another's memory, as of every so many steps.
+    #: If set, each worker's rows also have a replica in another worker's memory, which is updated once in this many
+    #: steps.
     peer_every_steps: Count | None = None
-    #: How many to keep, beside the best and one on another base.
+    #: The number of recent checkpoints to keep. The best checkpoint is kept too. So is the newest one that builds on a
+    #: different full checkpoint, as a fallback.
     keep: Count = 3
 
 
 class Evaluation(Section):
-    #: Evaluate and save so often, and keep the best checkpoint. Otherwise only at the end.
+    #: The run evaluates and saves once in this many steps, and keeps the best checkpoint. By default it evaluates only
+    #: at the end.
     every_steps: Count | None = None
-    #: Of the first label: what is best. Otherwise `auc`, or `rmse` for a regression.
+    #: The metric of the first label that decides which checkpoint is best. By default this is `auc`, or `rmse` for a
+    #: regression.
     metric: Literal["auc", "user_auc", "logloss", "rmse", "mae"] | None = None
-    #: Stop after so many evaluations in a row without a gain.
+    #: The run stops early after this many evaluations in a row without an improvement.
     patience: Count | None = None
-    #: What counts as a gain, for `patience`.
+    #: For `patience`, an evaluation counts as an improvement only if the metric improves by more than this.
     min_delta: NonNegative = 0
-    #: Also give the mean of the AUCs within each value of this column, as `user_auc`.
+    #: The column that identifies the user. If it is set, evaluation also reports `user_auc`, the mean of each user's
+    #: own AUC.
     user_column: Name | None = None
 
     @model_validator(mode="after")
@@ -138,28 +162,28 @@ class Evaluation(Section):
 
 
 class Job(Section):
-    #: The files and their columns.
+    #: This section names the data files, and their label and dense columns.
     data: Data = Field(default_factory=Data)
-    #: The width of tables that state none.
+    #: The embedding dimension of every table that does not set its own `dim`.
     embedding_dim: Dim = 16
-    #: The embedding tables, by name.
+    #: This section lists the embedding tables by name.
     tables: Annotated[dict[Name, Table], Field(min_length=1)]
-    #: The part above the tables.
+    #: This section chooses the dense model, which turns embeddings and dense features into predictions.
     model: Model = Field(default_factory=Model)
-    #: How the tables and the model learn.
+    #: This section sets the optimizers of the tables and of the dense model.
     optimizer: Optimizer = Field(default_factory=Optimizer)
-    #: Smaller numbers.
+    #: This section sets reduced precision for the tables, the exchange between workers, and the dense model.
     precision: Precision = Field(default_factory=Precision)
-    #: Batches, length and seed.
+    #: This section sets the batch size, the length of the run and the seed.
     train: Train = Field(default_factory=Train)
-    #: While training, and by user.
+    #: This section sets up evaluation during training, early stopping, and the AUC per user.
     evaluation: Evaluation = Field(default_factory=Evaluation)
-    #: How many, and what each has.
+    #: This section sets the number of workers, their resources and their timeouts.
     workers: Workers = Field(default_factory=Workers)
-    #: When to save, and what to keep.
+    #: This section says when checkpoints are saved and how many are kept.
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
-    #: The rules for reading ids, and the maths of the built-in models. Left out, a new run takes the newest, and a
-    #: run that resumes or starts from another keeps that run's.
+    #: The version of the rules for reading ids, and of the built-in models' formulas. If it is left out, a new run
+    #: takes the newest version, and a run that resumes or starts from another run keeps that run's version.
     behavior_version: Literal[1, 2] = 2
 
     @model_validator(mode="after")
@@ -170,66 +194,76 @@ class Job(Section):
                 if column in owners:
                     raise ValueError(
                         f"column {column} is listed under tables.{owners[column]} and again under "
-                        f"tables.{table}; a column looks up one table"
+                        f"tables.{table}; a column can belong to only one table"
                     )
                 owners[column] = table
         inputs = {*owners, *self.data.dense, *(column.weights for column in self.columns.values())}
-        for label in (label.name for label in self.data.label if label.name in inputs):
-            raise ValueError(f"the label {label} is also an input; remove it from the inputs")
+        for label in self.data.label:
+            if label.name in inputs:
+                raise ValueError(f"the label {label.name} is also an input; remove it from the inputs")
         return self
 
     @model_validator(mode="after")
     def _settings_go_together(self) -> Self:
         for name, column in self.columns.items():
             if column.positional and column.max_length is None:
-                raise ValueError(f"tables.{column.table}: {name} keeps its ids' positions, so it needs a max_length")
+                raise ValueError(
+                    f"tables.{column.table}: {name} has pooling: none or position_weights, so it needs a max_length"
+                )
             if column.position_weights and column.pooling == "none":
                 raise ValueError(f"tables.{column.table}: position_weights for {name} need pooling: sum or mean")
-        _ = self._optimizers
+        _ = self._optimizers  # resolving the optimizers also checks them
         return self
 
     @model_validator(mode="after")
     def _can_evaluate(self) -> Self:
-        wanted, binary = self.evaluation, not self.data.label or self.data.label[0].type == "binary"
-        if (
-            (wanted.every_steps or wanted.user_column)
-            and self.data.train
-            and not (self.data.eval or self.data.eval_fraction)
-        ):
+        evaluation = self.evaluation
+        labels = self.data.label
+        has_eval_data = self.data.eval or self.data.eval_fraction
+        if (evaluation.every_steps or evaluation.user_column) and self.data.train and not has_eval_data:
             raise ValueError("evaluation needs data.eval or data.eval_fraction")
-        if wanted.metric and (wanted.metric in ("rmse", "mae")) == binary:
-            raise ValueError(f"evaluation.metric: the first label has no {wanted.metric}; leave it out")
-        if wanted.user_column and self.data.label and all(label.type != "binary" for label in self.data.label):
-            raise ValueError("evaluation.user_column is for an AUC, and no label is binary")
+        label_is_regression = bool(labels) and labels[0].type == "regression"
+        metric_is_for_regression = evaluation.metric in ("rmse", "mae")
+        if evaluation.metric and metric_is_for_regression != label_is_regression:
+            raise ValueError(f"evaluation.metric: the first label has no {evaluation.metric}; leave it out")
+        if evaluation.user_column and labels and all(label.type != "binary" for label in labels):
+            raise ValueError("evaluation.user_column is for the AUC per user, which needs a binary label")
         return self
 
     @cached_property
     def columns(self) -> dict[str, Column]:
         """The id columns, in the job file's order."""
-        found = {}
-        for name, table in self.tables.items():
-            shared = {key: getattr(table, key) for key in ColumnEntry.model_fields if key != "name"}
-            for column, entry in zip(self.columns_of(name), table.columns or (None,), strict=True):
-                own = {
-                    key: value
-                    for key, value in (dict(entry) if entry else {}).items()
-                    if key in shared and value is not None
-                }
-                found[column] = Column(name, **shared | own)
-        return found
+        keys = [key for key in ColumnEntry.model_fields if key != "name"]
+        columns = {}
+        for table_name, table in self.tables.items():
+            inherited = {key: getattr(table, key) for key in keys}
+            if table.columns is None:
+                columns[table_name] = Column(table_name, **inherited)
+                continue
+            for entry in table.columns:
+                own = {key: value for key, value in entry if key in keys and value is not None}
+                columns[entry.name] = Column(table_name, **(inherited | own))
+        return columns
 
     @cached_property
     def _optimizers(self) -> dict[str | None, SparseOptimizer]:
-        common, found = self.optimizer.sparse, dict[str | None, SparseOptimizer]()
-        for name, own in [(None, common), *((name, table.optimizer) for name, table in self.tables.items())]:
+        """The resolved optimizer of each table that has its own. Under None is the one for all other tables."""
+        common = self.optimizer.sparse
+        written: dict[str | None, SparseOptimizer] = {None: common}
+        for table_name, table in self.tables.items():
+            if table.optimizer is not None:
+                written[table_name] = table.optimizer
+        resolved = {}
+        for name, optimizer in written.items():
             try:
-                found |= {} if own is None else {name: own.over(common)}
+                resolved[name] = optimizer.resolved(common)
             except ValueError as error:
-                raise ValueError(f"{f'tables.{name}.optimizer' if name else 'optimizer.sparse'}: {error}") from None
-        return found
+                key = f"tables.{name}.optimizer" if name else "optimizer.sparse"
+                raise ValueError(f"{key}: {error}") from None
+        return resolved
 
     def sparse_of(self, table: str | None) -> SparseOptimizer:
-        """A table's optimizer with every default filled in. For None, that of tables without their own."""
+        """A table's optimizer with every default filled in. With None, the optimizer that tables inherit."""
         return self._optimizers.get(table) or self._optimizers[None]
 
     def columns_of(self, table: str) -> tuple[str, ...]:
@@ -237,18 +271,18 @@ class Job(Section):
 
     def rows_of(self, table: str) -> int:
         rows = self.tables[table].rows
-        assert rows is not None, "`with_rows` comes first"
+        assert rows is not None, "a table without `rows` must first get them from `with_rows`"
         return rows
 
     def with_rows(self, rows: Mapping[str, int]) -> "Job":
-        """With these sizes for the tables that leave theirs out."""
+        """A copy of this job in which each table that leaves out `rows` gets the number given here."""
         tables = {
             name: table.model_copy(update={"rows": table.rows or rows.get(name)}) for name, table in self.tables.items()
         }
         return self.model_copy(update={"tables": tables})
 
     def continuing(self, stored: "Job") -> "Job":
-        """This job with the behavior version of a stored one, unless it states its own."""
+        """This job as it continues from `stored`: it takes that job's behavior version, unless it states its own."""
         if "behavior_version" in self.model_fields_set:
             return self
         return self.model_copy(update={"behavior_version": stored.behavior_version})
@@ -261,6 +295,7 @@ class Job(Section):
 
     @property
     def embedding_dims(self) -> dict[str, int]:
+        """The embedding dimension of each id column."""
         return {name: self.dim_of(column.table) for name, column in self.columns.items()}
 
     @property
@@ -270,5 +305,5 @@ class Job(Section):
 
 
 def with_stored_version(document: Any) -> Any:
-    """A job as a checkpoint or an export holds it. One that records no behavior version was made under version 1."""
+    """Fill in the behavior version of a job read from a checkpoint or an export. If it records none, it is 1."""
     return {"behavior_version": 1} | document if isinstance(document, dict) else document

@@ -1,4 +1,7 @@
-"""YAML without its surprises: YAML 1.2's scalars, keys that stay text, no key twice, and line numbers."""
+"""A strict YAML parser that also records the line of each key.
+
+Scalars follow YAML 1.2, so `no` and `010` stay text. Keys are always text, and a repeated key is an error.
+"""
 
 import re
 from dataclasses import dataclass
@@ -8,10 +11,11 @@ import yaml
 
 from orchestrator.errors import UserError
 
+#: The path to a value in a document: the keys and list indices that lead to it.
 Place = tuple[str | int, ...]
 MAX_DEPTH = 32
 MAX_VALUES = 2_000_000
-#: Of all keys and values, with each alias counted as what it stands for.
+#: The limit on the length of all keys and values together. An alias counts as the text that it stands for.
 MAX_CHARACTERS = 16 * 2**20
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
 _INTEGER = re.compile(r"[-+]?(0|[1-9][\d_]*)")
@@ -20,7 +24,7 @@ _Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 
 def parse(text: str, source: str) -> tuple[Any, dict[Place, int]]:
-    """The document, and the line of each key in it."""
+    """Return the document, and the line of each key in it. `source` names the text in error messages."""
     lines: dict[Place, int] = {}
 
     def build(node: yaml.Node, place: Place) -> Any:
@@ -51,7 +55,8 @@ def parse(text: str, source: str) -> tuple[Any, dict[Place, int]]:
         root = yaml.compose(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = " Indent with spaces, not tabs." if "\t" in "".join(text.splitlines()[line - 1 : line]) else ""
+        line_text = "".join(text.splitlines()[line - 1 : line])
+        hint = " Indent with spaces, not tabs." if "\t" in line_text else ""
         raise UserError(f"{source}:{line}: not valid YAML: {error.problem}.{hint}") from None
     except yaml.YAMLError as error:
         raise UserError(f"{source}: not valid YAML: {error}") from None
@@ -64,7 +69,7 @@ class _Collection:
 
     anchor: str | None
     is_mapping: bool
-    #: The document's totals when it began.
+    #: The document's totals at the point where this collection began.
     values_before: int
     characters_before: int
     children: int = 0

@@ -9,22 +9,22 @@ from orchestrator.job.optimizers import SparseOptimizer
 from orchestrator.job.values import Count, Dim, Name, Named, NonNegative, Positive, Section, Whole, listed
 
 Pooling = Literal["sum", "mean", "none"]
-#: Each position is a feature of its own to TorchRec.
+#: A length has this limit because each position becomes a TorchRec feature of its own.
 Length = Annotated[Count, Field(le=1024)]
 
 
 class ColumnEntry(Named):
-    """A column's own settings. What it leaves out comes from its table."""
+    """An entry in a table's `columns`. The settings that it leaves out come from the table."""
 
-    #: As for the table.
+    #: This overrides the table's `pooling` for this column.
     pooling: Pooling | None = None
-    #: As for the table.
+    #: This overrides the table's `max_length` for this column.
     max_length: Length | None = None
-    #: As for the table.
+    #: This overrides the table's `weights` for this column.
     weights: Name | None = None
-    #: As for the table.
+    #: This overrides the table's `position_weights` for this column.
     position_weights: bool | None = None
-    #: As for the table.
+    #: This overrides the table's `separator` for this column.
     separator: Name | None = None
 
 
@@ -41,27 +41,31 @@ class Column:
 
     @property
     def positional(self) -> bool:
+        """Whether each position in the list of ids is looked up apart from the others."""
         return self.pooling == "none" or self.position_weights
 
     @property
     def features(self) -> int:
+        """The number of TorchRec features that this column becomes."""
         return (self.max_length or 1) if self.positional else 1
 
 
 class Init(Section):
-    """Where a table's first weights come from."""
+    """Where a table's initial weights come from."""
 
-    #: Parquet with ids and vectors: a file, folder or glob. It may stand in place of this whole mapping.
+    #: The Parquet data that holds ids and their vectors, as a file, a folder or a glob. `init: PATH` is short for
+    #: `init: {file: PATH}`.
     file: Name | None = None
-    #: Needed if the file has a choice, and no `id`.
+    #: The file's column of ids. It is needed only if several columns could be meant and none is named `id`.
     id_column: Name | None = None
-    #: Needed if the file has a choice, and no `vector`.
+    #: The file's column of vectors. It is needed only if several columns could be meant and none is named `vector`.
     vector_column: Name | None = None
-    #: Or the folder of another run.
+    #: The folder of another run to copy a table from. Use it instead of `file`.
     run: Name | None = None
-    #: That run's table, if it has another name.
+    #: The name of the table in that run. By default it is this table's name.
     table: Name | None = None
-    #: A kept checkpoint of that run other than the newest.
+    #: The step of that run's checkpoint to copy from. That run must still keep it. By default its newest checkpoint is
+    #: used.
     step: Whole | None = None
 
     @model_validator(mode="before")
@@ -71,52 +75,65 @@ class Init(Section):
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
-        of_file, of_run = (self.id_column, self.vector_column), (self.table, self.step)
-        if (self.file is None) == (self.run is None) or (of_run if self.file else of_file) != (None, None):
+        uses_file = any(value is not None for value in (self.file, self.id_column, self.vector_column))
+        uses_run = any(value is not None for value in (self.run, self.table, self.step))
+        if (uses_file and uses_run) or (self.file is None and self.run is None):
             raise ValueError("give file (with id_column and vector_column), or run (with table and step)")
         return self
 
 
 class Table(Section):
-    #: Up to 2^31 - 1 for training. Only exact ids can do without.
+    #: The number of rows in the table, up to 2^31 - 1 for training. Only a table with `ids: exact` may leave it out,
+    #: and then gets as many rows as its ids need.
     rows: Count | None = None
-    #: The width of a row, if not `embedding_dim`.
+    #: The embedding dimension, which is the width of a row. By default it is the job's `embedding_dim`.
     dim: Dim | None = None
-    #: The columns that look it up, if not the one of the table's name. Each holds an id or a list of ids.
+    #: The data columns whose ids are looked up in this table. A cell holds one id or a list of ids. By default the
+    #: table has one column, which has the table's name.
     columns: Annotated[tuple[ColumnEntry, ...], BeforeValidator(listed), Field(min_length=1)] | None = None
-    #: `hash` takes any integer or text, `index` 0 to `rows` - 1, and `exact` gives each id a row of its own.
+    #: This says how an id is mapped to a row. `hash` hashes any integer or text to a row. `index` takes the id as the
+    #: row's number, from 0 to `rows` - 1. `exact` gives each id a row of its own.
     ids: Literal["hash", "index", "exact"] = "hash"
-    #: With exact ids: rarer ones share a row.
+    #: With `ids: exact`, an id gets its own row only if it occurs at least this many times in the training data. Rarer
+    #: ids share one row.
     min_count: Count | None = None
-    #: A warm start.
+    #: This gives the table its initial weights from a file or from another run, as a warm start.
     init: Init | None = None
-    #: An empty bag gives zeros. `none` makes a sequence.
+    #: This says how the rows of a cell's ids are combined. `sum` and `mean` give one vector, which is zero for a cell
+    #: without ids. `none` gives the model the sequence of rows.
     pooling: Pooling = "sum"
-    #: Keep only the last so many ids. Sequences and position weights need it.
+    #: The most ids to keep of a cell. A longer list keeps its last ids. It is required with `pooling: none` and with
+    #: `position_weights`.
     max_length: Length | None = None
-    #: A column with a number for each id, which multiplies its row. `mean` still divides by the count.
+    #: A column that holds one number for each id, by which that id's row is multiplied. `mean` pooling still divides by
+    #: the number of ids.
     weights: Name | None = None
-    #: Learn a factor for each position, starting at 1, with the dense optimizer.
+    #: If true, each position in a list of ids gets a learned factor for its row. The factors start at 1, and the dense
+    #: optimizer trains them.
     position_weights: bool = False
-    #: Splits text into a list of ids.
+    #: If set, a text cell is split at this separator into a list of ids.
     separator: Name | None = None
-    #: Its own settings, over those of `optimizer.sparse`.
+    #: These optimizer settings override those of `optimizer.sparse` for this table.
     optimizer: SparseOptimizer | None = None
-    #: Of its weights, if not `precision.tables`.
+    #: The precision in which this table's weights are stored. By default it is `precision.tables`.
     precision: Literal["fp32", "fp16"] | None = None
-    #: For the planner, over all of its columns. Otherwise it is measured.
+    #: The average number of ids that a sample has in all of this table's columns together. Only the planner uses it. By
+    #: default it is measured from the data.
     ids_per_sample: NonNegative | None = None
-    #: A table that would leave a worker without a row stays whole.
+    #: `table_wise` puts the whole table on one worker, `row_wise` splits its rows over all workers, and `auto` lets the
+    #: planner choose. A table is never split if that would leave a worker without a row.
     sharding: Literal["auto", "table_wise", "row_wise"] = "auto"
-    #: `auto` lets the planner move it to disk when memory is short.
+    #: `memory` keeps the table in memory, and `disk` keeps it on the workers' local disks behind a cache. `auto` lets
+    #: the planner move it to disk when memory is short.
     storage: Literal["memory", "disk", "auto"] = "memory"
-    #: On disk: the share of its rows that stays in memory. Otherwise a tenth, or what fits.
+    #: For a table on disk, this is the share of its rows that is cached in memory. By default it is a tenth, or less if
+    #: that does not fit.
     cache_fraction: Annotated[Positive, Field(le=1)] | None = None
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
         if self.ids != "exact" and self.rows is None:
-            raise ValueError("rows is missing; only a table with ids: exact can do without")
+            raise ValueError("rows is missing; only a table with ids: exact may leave it out")
         if self.ids != "exact" and self.min_count:
             raise ValueError("min_count needs ids: exact")
         if self.storage == "memory" and self.cache_fraction:

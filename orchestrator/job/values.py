@@ -1,4 +1,4 @@
-"""The kinds of value that a job file is made of."""
+"""The types of the values in a job file, and the base classes of its sections."""
 
 from typing import Annotated, Any
 
@@ -18,7 +18,10 @@ def _size(value: Any) -> Any:
 
 
 def listed(value: Any) -> Any:
-    return [value] if isinstance(value, str | int | dict) else () if value is None else value
+    """Where a list is expected, accept a single value too, and None for an empty list."""
+    if value is None:
+        return ()
+    return [value] if isinstance(value, str | int | dict) else value
 
 
 Count = Annotated[int, BeforeValidator(_no_bool), Field(ge=1, lt=2**63)]
@@ -28,11 +31,13 @@ NonNegative = Annotated[float, BeforeValidator(_no_bool), Field(ge=0, allow_inf_
 Size = Annotated[int, BeforeValidator(_size), Field(ge=1)]
 Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[tuple[Name, ...], BeforeValidator(listed)]
-#: fbgemm's CUDA kernels are built for no wider rows.
+#: fbgemm's CUDA kernels do not support wider rows.
 Dim = Annotated[Count, Field(le=2048)]
 
 
 class Section(BaseModel):
+    """A mapping in the job file. It is immutable and refuses unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, defer_build=True)
 
     @model_validator(mode="before")
@@ -44,7 +49,7 @@ class Section(BaseModel):
 class Named(Section):
     """An entry that may be given by its name alone."""
 
-    #: Of the column. It may stand in place of this whole mapping.
+    #: The name of the column. If the entry sets nothing else, write just the name in place of the mapping.
     name: Name
 
     @model_validator(mode="before")

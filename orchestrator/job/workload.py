@@ -1,14 +1,18 @@
-"""A job as the planner sees it."""
+"""Translate a job into the planner's inputs."""
 
 from orchestrator.job.schema import Job
 from planner.specs import DenseSpec, TableSpec, Workload
 
 _FLOAT_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "fp8": 1}
+#: The number of floats of state that each dense optimizer keeps for a parameter.
 _DENSE_STATES = {"sgd": 0, "adagrad": 1, "adam": 2, "adamw": 2}
 
 
 def table_specs(job: Job) -> tuple[TableSpec, ...]:
-    """The tables as the job file alone describes them: one id a column or position, unless it says otherwise."""
+    """The tables as the job file describes them, without a look at the data.
+
+    Unless a table sets `ids_per_sample`, a sample is assumed to have one id in each column, or at each position.
+    """
     specs = []
     for name, table in job.tables.items():
         columns = [job.columns[column] for column in job.columns_of(name)]
