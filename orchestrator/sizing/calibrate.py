@@ -1,10 +1,10 @@
-"""`shardwise calibrate`: time made-up jobs on one and two workers, and fit the planner's rates to them."""
+"""`shardwise calibrate`: time synthetic jobs on one and on two workers, and fit the planner's rates to the times."""
 
 import time
 import uuid
 import warnings
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrator.cluster.connection import connected
 from orchestrator.embeddings.builds import check_builds
@@ -14,12 +14,22 @@ from planner.fitting import fit
 from planner.hardware import Hardware, Rates
 from planner.profiles import CPU, GPUS, USABLE_GPU_SHARE, gpu_named
 
-#: For the probes on one worker and on two. A slow machine runs fewer of them, but never under `_LEAST_PROBES`.
-_BUDGETS_S, _LEAST_PROBES = (15.0, 17.0), 10
+#: The time for probes on one worker, and on two. A slow machine runs fewer probes, but never fewer than the least.
+_BUDGETS_S = (15.0, 17.0)
+_LEAST_PROBES = 10
 _ANSWER_WITHIN_S = 120
 
 
-class _Remote:
+class _Link(NamedTuple):
+    """The time of one collective between two workers, and of each byte sent."""
+
+    collective_s: float
+    byte_s: float
+
+
+class _ProberActor:
+    """A Ray actor around a `Prober`. It imports that only on the worker, so that the caller need not import torch."""
+
     def start(self, rendezvous: Any, device: str, threads: int) -> None:
         warnings.simplefilter("ignore")
         check_builds(device)
@@ -34,19 +44,22 @@ class _Remote:
 
 
 def calibrate(address: str | None, cpus: int) -> Hardware:
+    """Measure a hardware profile for workers with `cpus` CPUs each, on the cluster at `address` or on this machine."""
     with connected(address, Workers(min=1, max=2, cpus=cpus)) as environment:
         import ray
 
         try:
-            return _measure(cpus, private=bool(environment))
+            return _measure(cpus, private_cluster=bool(environment))
         except ray.exceptions.GetTimeoutError:
             raise ShardwiseError(f"A worker gave no answer in {_ANSWER_WITHIN_S} s. Is the cluster busy?") from None
         except ray.exceptions.RayError as error:
             cause = getattr(error, "cause", None)
-            raise cause if isinstance(cause, ShardwiseError) else ShardwiseError(f"A worker failed: {error}") from None
+            if isinstance(cause, ShardwiseError):
+                raise cause from None
+            raise ShardwiseError(f"A worker failed: {error}") from None
 
 
-def _measure(cpus: int, private: bool) -> Hardware:
+def _measure(cpus: int, private_cluster: bool) -> Hardware:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -54,60 +67,73 @@ def _measure(cpus: int, private: bool) -> Hardware:
     from orchestrator.cluster.ray_private import RayRendezvousStore
     from orchestrator.host import host_cores
 
-    device, rendezvous = choose_device("auto"), RayRendezvousStore(uuid.uuid4().hex)
-    resource, each = ("GPU", 1) if device == "cuda" else ("CPU", cpus)
-    room = {n["NodeID"]: int(n["Resources"].get(resource, 0) // each) for n in ray.nodes() if n["Alive"]}
-    nodes = sorted((node for node in room if room[node]), key=lambda node: -room[node])
+    device = choose_device("auto")
+    rendezvous = RayRendezvousStore(uuid.uuid4().hex)
+    resource = "GPU" if device == "cuda" else "CPU"
+    per_worker = 1 if device == "cuda" else cpus
+    capacity = {
+        node["NodeID"]: int(node["Resources"].get(resource, 0) // per_worker) for node in ray.nodes() if node["Alive"]
+    }
+    nodes = sorted((node for node in capacity if capacity[node]), key=lambda node: -capacity[node])
     if not nodes:
-        raise UserError(f"No node of the cluster has {each} {resource} for a worker. Start one, and try again.")
-    # Two workers on the roomiest node, and one on another, as far as the cluster has them.
-    homes = [nodes[0]] * min(room[nodes[0]], 2) + nodes[1:2]
-    actor = ray.remote(num_cpus=cpus, num_gpus=int(device == "cuda"))(_Remote)
+        raise UserError(f"No node of the cluster has {per_worker} {resource} for a worker. Start one, and try again.")
+    # Two workers go on the largest node and one on another node, as far as the cluster has room for them.
+    worker_nodes = [nodes[0]] * min(capacity[nodes[0]], 2) + nodes[1:2]
+    actor = ray.remote(num_cpus=cpus, num_gpus=int(device == "cuda"))(_ProberActor)
     workers = [
-        actor.options(scheduling_strategy=NodeAffinitySchedulingStrategy(home, False)).remote() for home in homes
+        actor.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, False)).remote() for node in worker_nodes
     ]
     ray.get([worker.start.remote(rendezvous, device, cpus) for worker in workers], timeout=_ANSWER_WITHIN_S)
 
-    def on(some: list[Any], method: str, *arguments: Any) -> Any:
-        return ray.get([worker.call.remote(method, *arguments) for worker in some], timeout=_ANSWER_WITHIN_S)[0]
+    def call(group: list[Any], method: str, *arguments: Any) -> Any:
+        """Call a method of `Prober` on every worker of the group, and return the first worker's result."""
+        return ray.get([worker.call.remote(method, *arguments) for worker in group], timeout=_ANSWER_WITHIN_S)[0]
 
-    def join(some: list[Any], generation: int) -> None:
-        joins = [worker.call.remote("join", generation, rank, len(some)) for rank, worker in enumerate(some)]
+    def join(group: list[Any], generation: int) -> None:
+        joins = [worker.call.remote("join", generation, rank, len(group)) for rank, worker in enumerate(group)]
         ray.get(joins, timeout=_ANSWER_WITHIN_S)
 
     observations = []
     for size, budget_s in enumerate(_BUDGETS_S[: len(workers)], 1):
-        join(workers[:size], size)
-        deadline, count = time.monotonic() + budget_s, 0
+        join(workers[:size], generation=size)
+        deadline = time.monotonic() + budget_s
+        count = 0
         while count < _LEAST_PROBES or time.monotonic() < deadline:
-            observations.append(on(workers[:size], "probe", 1000 * size + count))
+            observations.append(call(workers[:size], "probe", 1000 * size + count))
             count += 1
-    rates, gpu = fit(observations), on(workers[:1], "gpu")
+    rates = fit(observations)
+    gpu_name, gpu_bytes = call(workers[:1], "gpu") or ("", 0)
 
-    assumed = (CPU if gpu is None else gpu_named(gpu[0]) or GPUS["a10g"]).rates
-    node_link = (rates.node_collective_s, rates.node_byte_s) if workers[1:] else _links(assumed)[0]
-    network_link, note = _links(assumed)[1], "; the network between nodes is assumed"
-    if nodes[1:]:
-        join([workers[0], workers[-1]], 3)
-        network_link, note = on([workers[0], workers[-1]], "link"), ""
+    # A link that this cluster gives no way to measure is taken from a built-in profile.
+    built_in = (gpu_named(gpu_name) or GPUS["a10g"]) if device == "cuda" else CPU
+    node_link = _node_link(rates if len(workers) > 1 else built_in.rates)
+    network_link = _Link(built_in.rates.network_collective_s, built_in.rates.network_byte_s)
+    source = f"measured by `shardwise calibrate` on {time.strftime('%Y-%m-%d')}, with {cpus} CPU for each worker"
+    if len(nodes) > 1:
+        on_two_nodes = [workers[0], workers[-1]]
+        join(on_two_nodes, generation=3)
+        network_link = _Link(*call(on_two_nodes, "link"))
+    elif len(workers) > 1:
+        source += "; the speed of the network between nodes is assumed"
+    else:
+        source += "; the speed of all links between workers is assumed"
     rendezvous.wipe("")
     return Hardware(
-        name=gpu[0] if gpu else "cpu",
-        source=f"measured by `shardwise calibrate` on {time.strftime('%Y-%m-%d')}, with {cpus} CPU a worker"
-        + (note if workers[1:] else "; all links are assumed"),
-        # The fitted link holds the workers' own cost of a collective, which no network can undercut.
+        name=gpu_name if device == "cuda" else "cpu",
+        source=source,
+        # The fitted link includes the workers' own work for a collective, so the network cannot be faster than that.
         rates=replace(
             rates,
-            node_collective_s=node_link[0],
-            node_byte_s=node_link[1],
-            network_collective_s=max(node_link[0], network_link[0]),
-            network_byte_s=max(node_link[1], network_link[1]),
+            node_collective_s=node_link.collective_s,
+            node_byte_s=node_link.byte_s,
+            network_collective_s=max(node_link.collective_s, network_link.collective_s),
+            network_byte_s=max(node_link.byte_s, network_link.byte_s),
         ),
         device=device,
-        memory_bytes=int(USABLE_GPU_SHARE * gpu[1]) if gpu else None,
-        workers_per_node=max(1, host_cores() // cpus) if private and not gpu else room[nodes[0]],
+        memory_bytes=int(USABLE_GPU_SHARE * gpu_bytes) if device == "cuda" else None,
+        workers_per_node=max(1, host_cores() // cpus) if private_cluster and device != "cuda" else capacity[nodes[0]],
     )
 
 
-def _links(rates: Rates) -> tuple[tuple[float, float], tuple[float, float]]:
-    return (rates.node_collective_s, rates.node_byte_s), (rates.network_collective_s, rates.network_byte_s)
+def _node_link(rates: Rates) -> _Link:
+    return _Link(rates.node_collective_s, rates.node_byte_s)

@@ -22,11 +22,13 @@ from planner.units import counted
 
 
 def dry_run(job_file: Path, job: Job, cluster_file: Path | None) -> Report:
+    """The planner's report for the job's range of workers. Raises UserError if no number of workers fits."""
     assumptions: list[str] = []
     workload = _workload(job, assumptions)
     fleet = _launched_fleet(job, cluster_file) if cluster_file else _assumed_fleet(job, assumptions)
     check_device(job, fleet.hardware.device)
-    least, most = job.workers.min, job.workers.max
+    least = job.workers.min
+    most = job.workers.max
     if (capacity := fleet.capacity) is not None:
         if least > capacity:
             raise UserError(
@@ -35,6 +37,7 @@ def dry_run(job_file: Path, job: Job, cluster_file: Path | None) -> Report:
             )
         if most > capacity:
             assumptions.append(f"{cluster_file} has room for only {counted(capacity, 'worker')}.")
+        # A job that gives no range of workers is planned for every size that the cluster has room for.
         most = min(most, capacity) if "max" in job.workers.model_fields_set else capacity
 
     def cluster_of(workers: int) -> Cluster:
@@ -47,17 +50,20 @@ def dry_run(job_file: Path, job: Job, cluster_file: Path | None) -> Report:
 
 
 def _workload(job: Job, assumptions: list[str]) -> Workload:
-    dense, why = dense_size(job), "The job names no data"
+    """The job's workload, measured on a sample of its data if there is any. Adds what it assumes to `assumptions`."""
+    dense = dense_size(job)
+    why_unmeasured = "The job names no data"
     unsized = [name for name, table in job.tables.items() if table.rows is None]
     if job.model.use not in BUILT_IN:
-        assumptions.append("The model's time and activations are as if it applied each of its matrices once a sample.")
+        assumptions.append("The model is assumed to apply each of its weight matrices once to each sample.")
     if job.data.train:
         from orchestrator.data.layout import Layout
         from orchestrator.data.sample import measured, with_estimated_rows
         from orchestrator.data.sources import open_sources
 
         try:
-            job = with_estimated_rows(job, train := open_sources(job, "train"))
+            train = open_sources(job, "train")
+            job = with_estimated_rows(job, train)
             if unsized:
                 assumptions.append(
                     f"The rows of {', '.join(unsized)} are estimated from a sample, before any min_count."
@@ -68,19 +74,25 @@ def _workload(job: Job, assumptions: list[str]) -> Workload:
                 check_sources(job)
             return measured(workload_of(job, dense), job, replace(train, layout=Layout.of(job)))
         except MissingDataError:
-            why = f"There is no data at {job.data.train}"
+            why_unmeasured = f"There is no data at {job.data.train}"
     if unsized:
-        raise UserError(f"{why}, so tables.{unsized[0]}.rows cannot be estimated. Give it, as with --set.")
-    assumptions.append(f"* {why}, so ids are spread evenly, with one a column unless ids_per_sample says otherwise.")
+        raise UserError(
+            f"{why_unmeasured}, so tables.{unsized[0]}.rows cannot be estimated. Give it in the job or with --set."
+        )
+    assumptions.append(
+        f"* {why_unmeasured}, so ids are assumed to be spread evenly, "
+        "with one id in each column unless ids_per_sample says otherwise."
+    )
     return workload_of(job, dense)
 
 
 def _assumed_fleet(job: Job, assumptions: list[str]) -> Fleet:
+    """Without a launcher file, assume any number of equal nodes. What the profile omits is as on this machine."""
     hardware = hardware_of(job) or CPU
     if job.workers.device == "cuda" and hardware.device != "cuda":
         raise UserError("workers.device is cuda: say which GPUs to plan for, with --profile or --cluster.")
-    here = max(1, host_cores() // job.workers.threads) if hardware.device == "cpu" else 1
-    per_node = hardware.workers_per_node or here
+    on_this_machine = max(1, host_cores() // job.workers.threads) if hardware.device == "cpu" else 1
+    per_node = hardware.workers_per_node or on_this_machine
     assumptions.append(f"A node holds up to {counted(per_node, 'worker')}. --cluster reads the real nodes.")
     if memory_bytes := hardware.usable_bytes(job.workers.memory):
         return Fleet(hardware, (NodeType(per_node, None, memory_bytes),))
@@ -89,6 +101,7 @@ def _assumed_fleet(job: Job, assumptions: list[str]) -> Fleet:
 
 
 def _launched_fleet(job: Job, file: Path) -> Fleet:
+    """The fleet that a Ray launcher file describes."""
     config, _ = strict_yaml.parse(read_text(file), str(file))
     try:
         return from_launcher(config, job.workers.cpus, job.workers.device, job.workers.memory, hardware_of(job))

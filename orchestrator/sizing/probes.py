@@ -1,6 +1,7 @@
-"""The worker's side of `shardwise calibrate`: the real step, timed on made-up jobs of many shapes."""
+"""The worker's side of `shardwise calibrate`: it times the real training step on synthetic jobs of many shapes."""
 
 import gc
+import itertools
 import os
 import statistics
 import tempfile
@@ -33,12 +34,17 @@ from planner.fitting import Observation
 from planner.plan import Placement, Plan
 from planner.specs import DenseSpec, Workload
 
-_WARM_STEPS, _TIMED_STEPS, _TABLE_BYTES = 2, 5, 2**27
-_COMPUTE = ("lookup", "update", "dense")
-_EVERYTHING = (*_COMPUTE, "exchange", "all-reduce")
+_WARM_STEPS = 2
+_TIMED_STEPS = 5
+#: The most that a synthetic job's weights take on CPU workers.
+_TABLE_BYTES = 2**27
+#: The parts of the cost model that a timed step covers.
+_STEP_PARTS = ("lookup", "update", "dense", "exchange", "all-reduce")
 
 
 class Prober:
+    """A worker that runs probes. A probe is a few timed steps of one synthetic job."""
+
     def __init__(self, rendezvous: RendezvousStore, device: str, address: str, threads: int) -> None:
         prepare_process()
         torch.set_num_threads(threads)
@@ -47,37 +53,39 @@ class Prober:
         gc.freeze()
 
     def gpu(self) -> tuple[str, int] | None:
-        card = torch.cuda.get_device_properties(self._device) if self._device.type == "cuda" else None
-        return (card.name, card.total_memory) if card else None
+        """The name and the memory of this worker's GPU, or None for a CPU worker."""
+        if self._device.type != "cuda":
+            return None
+        card = torch.cuda.get_device_properties(self._device)
+        return card.name, card.total_memory
 
     def join(self, generation: int | None, rank: int, workers: int) -> None:
         self._groups.leave()
         self._groups.join(generation, rank, workers)
 
     def link(self) -> tuple[float, float]:
-        """Seconds for an empty collective, and for each byte sent, between the two workers of the group."""
+        """Measure the link between the group's two workers: the seconds for a tiny collective, and for each byte."""
         medians_s = []
         for floats in (2, 2**22):
-            sent, received, times_s = *torch.zeros(2, floats, device=self._device), []
+            sent, received = torch.zeros(2, floats, device=self._device)
+            times_s = []
             for _ in range(9):
                 began_at = time.perf_counter()
                 dist.all_to_all_single(received, sent)
-                received[0].item()
+                received[0].item()  # waits for the GPU
                 times_s.append(time.perf_counter() - began_at)
             medians_s.append(statistics.median(times_s))
-        return medians_s[0], max(medians_s[1] - medians_s[0], 0) / 2**23
+        small_s, large_s = medians_s
+        sent_bytes = 2**23  # half of the large tensor goes to the other worker
+        return small_s, max(large_s - small_s, 0) / sent_bytes
 
     def probe(self, seed: int) -> Observation:
-        """A collective: every worker of the group runs the job that `seed` stands for."""
-        rank, workers = dist.get_rank(), dist.get_world_size()
-        job, ids, skewed = _made_up_job(seed, 16 if self._device.type == "cuda" else 1)
+        """Time the synthetic job that `seed` generates. Every worker of the group must make this call."""
+        rank = dist.get_rank()
+        workers = dist.get_world_size()
+        job, ids_per_bag, skewed = _synthetic_job(seed, 16 if self._device.type == "cuda" else 1)
         workload = workload_of(job, built_in_size(job) or DenseSpec())
-        # On two workers: all row-wise, spread evenly, all on one, and a mixture, in turn.
-        patterns: list[list[int | None]] = [[None], [0, 1], [None], [0], [0, 1, None]] if workers > 1 else [[0]]
-        owners = patterns[seed % len(patterns)]
-        plan = Plan(
-            workers, {t.name: Placement(t.rows, owners[n % len(owners)]) for n, t in enumerate(workload.tables)}
-        )
+        plan = _synthetic_plan(seed, workload, workers)
 
         arena = Arena(workload.tables)
         for rows in plan.held_by(rank).values():
@@ -85,43 +93,52 @@ class Prober:
         fill(None, 0, arena.tables, plan.held_by(rank).values(), arena.put)
         tables = ShardedTables(job, plan, arena, self._device)
         dense = DenseTrainer(job, build_model(job, model_class(job, None)), self._device)
-        random, samples = np.random.default_rng([seed, rank]), job.train.global_batch // workers
-        batches = [_batch(random, workload, samples, ids, skewed) for _ in range(_WARM_STEPS + _TIMED_STEPS)]
+        random = np.random.default_rng([seed, rank])
+        samples = job.train.global_batch // workers
+        batches = [_batch(random, workload, samples, ids_per_bag, skewed) for _ in range(_WARM_STEPS + _TIMED_STEPS)]
 
         taken_s: dict[tuple[str, ...], list[float]] = defaultdict(list)
         # Each phase is timed on its own, so a GPU must finish one before the next begins.
         monitor = StepMonitor(on_phase=lambda _: torch.cuda.synchronize() if self._device.type == "cuda" else None)
-        coming = pipelined(iter([*batches, batches[0]]), tables, monitor)
+        pipeline = pipelined(iter([*batches, batches[0]]), tables, monitor)
         for _ in batches:
             before_s = monitor.timer.totals_s()
-            train_step(next(coming), tables, dense, monitor, 0, lambda: False)
+            train_step(next(pipeline), tables, dense, monitor, 0, lambda: False)
             monitor.enter("other")
             parts_s = {phase: total_s - before_s.get(phase, 0) for phase, total_s in monitor.timer.totals_s().items()}
-            taken_s[_EVERYTHING].append(sum(parts_s.values()))
+            taken_s[_STEP_PARTS].append(sum(parts_s.values()))
             if workers == 1:
                 taken_s["dense",].append(parts_s["dense"])
                 taken_s["lookup", "update"].append(sum(parts_s.values()) - parts_s["dense"])
         seconds = {parts: statistics.median(times[_WARM_STEPS:]) for parts, times in taken_s.items()}
-        if self._device.type == "cpu":  # beside a GPU, the host reads ahead for free
+        if self._device.type == "cpu":  # with a GPU, the host reads the input while the GPU computes
             seconds["input",] = _input_s(batches[0], workload)
-        del tables, coming
+        del tables, pipeline
         gc.collect()
 
-        one_table = _batch(random, workload, job.train.global_batch, ids, skewed).ids.reshape(len(job.tables), -1)[0]
-        distinct = len(np.unique(one_table))
-        seen = tuple(replace(table, ids_per_sample=ids, distinct_per_batch=distinct) for table in workload.tables)
-        return Observation(replace(workload, tables=seen), plan, seconds)
+        global_batch = _batch(random, workload, job.train.global_batch, ids_per_bag, skewed)
+        first_table_ids = global_batch.ids.reshape(len(job.tables), -1)[0]
+        distinct = len(np.unique(first_table_ids))
+        measured = [
+            replace(table, ids_per_sample=ids_per_bag, distinct_per_batch=distinct) for table in workload.tables
+        ]
+        return Observation(replace(workload, tables=tuple(measured)), plan, seconds)
 
 
-def _made_up_job(seed: int, scale: int) -> tuple[Job, int, bool]:
-    """A job, its ids a bag, and whether they are skewed. No step is so long that the whole would pass a minute."""
+def _synthetic_job(seed: int, scale: int) -> tuple[Job, int, bool]:
+    """A random job, the number of ids in each of its bags, and whether those ids are skewed.
+
+    `scale` multiplies the batch and the limit on the tables' size.
+    """
     random = np.random.default_rng(seed)
     while True:
-        tables, dim, ids, batch, width = (
-            int(random.choice(options))
-            for options in ([4, 10, 24], [8, 16, 32, 64, 128], [1, 1, 5, 20], [256, 1024, 2048], [32, 256, 512])
-        )
-        if tables * batch * ids * (dim + 48) < 2.5e7 and tables * dim * batch * width < 6e8:
+        tables = int(random.choice([4, 10, 24]))
+        dim = int(random.choice([8, 16, 32, 64, 128]))
+        ids_per_bag = int(random.choice([1, 1, 5, 20]))
+        batch = int(random.choice([256, 1024, 2048]))
+        width = int(random.choice([32, 256, 512]))
+        # Jobs with long steps are drawn again, so that the whole calibration stays under a minute.
+        if tables * batch * ids_per_bag * (dim + 48) < 2.5e7 and tables * dim * batch * width < 6e8:
             break
     rows = int(random.choice([500, 10**7, 10**7, 10**7]).clip(max=scale * _TABLE_BYTES // (4 * dim * tables)))
     document = {
@@ -131,27 +148,37 @@ def _made_up_job(seed: int, scale: int) -> tuple[Job, int, bool]:
         "model": {"use": ["dlrm", "dcn_v2", "deepfm"][seed % 3], "args": {"top": [width, width // 2]}},
         "train": {"global_batch": batch * scale},
     }
-    return Job.model_validate(document), ids, bool(random.random() < 0.4)
+    return Job.model_validate(document), ids_per_bag, bool(random.random() < 0.4)
 
 
-def _batch(random: np.random.Generator, workload: Workload, samples: int, ids: int, skewed: bool) -> Batch:
-    rows, draws = workload.tables[0].rows, random.random(len(workload.tables) * samples * ids)
-    drawn = (rows**draws).astype(np.int64) * 2_654_435_761 % rows if skewed else (rows * draws).astype(np.int64)
+def _synthetic_plan(seed: int, workload: Workload, workers: int) -> Plan:
+    """On two workers, successive seeds give these plans: row-wise, table-wise, row-wise, all on rank 0, mixed."""
+    patterns: list[list[int | None]] = [[None], [0, 1], [None], [0], [0, 1, None]] if workers > 1 else [[0]]
+    owners = itertools.cycle(patterns[seed % len(patterns)])
+    return Plan(workers, {table.name: Placement(table.rows, next(owners)) for table in workload.tables})
+
+
+def _batch(random: np.random.Generator, workload: Workload, samples: int, ids_per_bag: int, skewed: bool) -> Batch:
+    rows = workload.tables[0].rows
+    draws = random.random(len(workload.tables) * samples * ids_per_bag)
+    # Skewed ids are log-uniform, and a multiplicative hash scatters the frequent ones over the table.
+    ids = (rows**draws).astype(np.int64) * 2_654_435_761 % rows if skewed else (rows * draws).astype(np.int64)
     floats = random.random((samples, workload.input_floats), np.float32)
-    lengths = np.full((len(workload.tables), samples), ids, np.int32)
-    return Batch(floats[:, :1].round(), floats[:, 1:].copy(), lengths, drawn, workload.global_batch)
+    lengths = np.full((len(workload.tables), samples), ids_per_bag, np.int32)
+    return Batch(floats[:, :1].round(), floats[:, 1:].copy(), lengths, ids, workload.global_batch)
 
 
 def _input_s(batch: Batch, workload: Workload) -> float:
     """The time to find, read and unpack a batch whose records lie apart in a file."""
-    count, table_rows = batch.samples, np.array([table.rows for table in workload.tables])
+    count = batch.samples
+    table_rows = np.array([table.rows for table in workload.tables])
     floats = np.zeros((workload.input_floats, count), np.uint32)
     ends = np.concatenate([[0], np.cumsum(batch.lengths)])
     offsets = np.stack([ends[column * count : (column + 1) * count + 1] for column in range(len(table_rows))])
     words, record_ends = records.pack(floats, offsets, batch.ids.astype(np.uint32))
     times_s = []
     with tempfile.TemporaryFile() as file:
-        # An empty record between every two, so that no two share a read.
+        # The index has an empty record after each real one, so that no two real records are fetched in one read.
         index = records.index_entries(words, np.repeat(record_ends, 2), 0, 0)
         os.writev(file.fileno(), [words.data, bytes(8), index.data])
         for _ in range(3):
