@@ -1,4 +1,4 @@
-"""Evaluation metrics in bounded memory, from parts that can be added in any order."""
+"""Evaluation metrics. Each worker accumulates its own in bounded memory, and they can be merged in any order."""
 
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -13,22 +13,28 @@ _MOST_BINS = 2**18
 
 
 def probabilities(logits: np.ndarray) -> np.ndarray:
+    """The sigmoid of the logits, computed without overflow."""
     return np.exp(-np.logaddexp(0, -logits.astype(np.float64)))
 
 
 @dataclass
 class BinaryMetrics:
-    """Counts labels by logit. Exact until there are too many different logits; then neighbours share a bin."""
+    """The metrics of a binary label. The AUC comes from a histogram that counts negatives and positives by logit.
+
+    A logit's "key" is an integer that sorts as the logit does. The histogram is exact until there are too many distinct
+    keys. Their low bits are then dropped, so that neighbouring logits share a bin.
+    """
 
     samples: int = 0
     loss_sum: float = 0.0
     probability_sum: float = 0.0
-    #: Low bits dropped from the keys so far.
+    #: The number of low bits that have been dropped from the keys so far.
     _shift: int = 0
-    #: Keys in the order of their logits, with counts of [negatives, positives]; merged lazily.
+    #: Pieces of the histogram, each with keys and their counts as [negatives, positives]. `_compact` merges them.
     _parts: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
+    #: The number of keys in all pieces together.
     _entries: int = 0
-    #: Only with users, and then not bounded: for each sample, its user, its logit's key and its label in 9 bytes.
+    #: For `user_auc` only: the user, the key and the label of every sample. This is not bounded, at 9 bytes a sample.
     _by_user: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = field(default_factory=list)
 
     def add(self, logits: np.ndarray, labels: np.ndarray, users: np.ndarray | None = None) -> None:
@@ -53,26 +59,34 @@ class BinaryMetrics:
             self._include(keys >> (self._shift - other._shift), counts)
 
     def metrics(self) -> dict[str, float | None]:
-        found, positives = {"auc": self.auc, "logloss": self.logloss}, self._parts[0][1][1].sum()
+        found = {"auc": self.auc, "logloss": self.logloss}
+        positives = self._counts()[1].sum()
         found["calibration"] = float(self.probability_sum / positives) if positives else None
-        return found | ({"user_auc": self.user_auc} if self._by_user else {})
+        if self._by_user:
+            found["user_auc"] = self.user_auc
+        return found
 
     @property
     def user_auc(self) -> float | None:
         """The mean of each user's own AUC, weighted by samples, over the users who have both labels."""
         users, keys, labels = map(np.concatenate, zip(*self._by_user, strict=True))
-        ties, places = np.unique(
-            users.astype(np.uint64) << 32 | (keys + np.int64(2**31)).astype(np.uint64), return_inverse=True
-        )
-        positives, negatives = (np.bincount(places, side, len(ties)) for side in (labels, ~labels))
-        _, firsts, owners = np.unique(ties >> 32, return_index=True, return_inverse=True)
-        before = np.cumsum(negatives) - negatives
-        won = positives * (before - before[firsts][owners] + negatives / 2)
-        wins, ones, zeros = (np.bincount(owners, values) for values in (won, positives, negatives))
-        both = (ones > 0) & (zeros > 0)
-        if not both.any():
+        # A group is the samples with the same user and the same logit. Groups are sorted by user, and then by logit.
+        user_and_key = users.astype(np.uint64) << 32 | (keys + np.int64(2**31)).astype(np.uint64)
+        groups, group_of_sample = np.unique(user_and_key, return_inverse=True)
+        positives = np.bincount(group_of_sample, labels, len(groups))
+        negatives = np.bincount(group_of_sample, ~labels, len(groups))
+        _, first_group_of_user, user_of_group = np.unique(groups >> 32, return_index=True, return_inverse=True)
+        # A positive is ranked correctly against each of its user's negatives with a lower logit. A tie counts half.
+        negatives_before = np.cumsum(negatives) - negatives
+        lower_negatives = negatives_before - negatives_before[first_group_of_user][user_of_group]
+        correct_pairs = np.bincount(user_of_group, positives * (lower_negatives + negatives / 2))
+        user_positives = np.bincount(user_of_group, positives)
+        user_negatives = np.bincount(user_of_group, negatives)
+        has_both = (user_positives > 0) & (user_negatives > 0)
+        if not has_both.any():
             return None
-        return float(np.average(wins[both] / (ones * zeros)[both], weights=(ones + zeros)[both]))
+        aucs = correct_pairs[has_both] / (user_positives * user_negatives)[has_both]
+        return float(np.average(aucs, weights=(user_positives + user_negatives)[has_both]))
 
     @property
     def logloss(self) -> float:
@@ -80,11 +94,16 @@ class BinaryMetrics:
 
     @property
     def auc(self) -> float | None:
-        """None unless both labels occur."""
-        self._compact()
-        negatives, positives = self._parts[0][1]
+        """The area under the ROC curve, or None unless both labels occur."""
+        negatives, positives = self._counts()
         pairs = negatives.sum() * positives.sum()
         return float(positives @ (np.cumsum(negatives) - negatives / 2) / pairs) if pairs else None
+
+    def _counts(self) -> np.ndarray:
+        """The whole histogram, as [negatives, positives] in the order of the logits."""
+        self._compact()
+        _, counts = self._parts[0]
+        return counts
 
     def _include(self, keys: np.ndarray, counts: np.ndarray) -> None:
         self._parts.append((keys, counts))
@@ -93,12 +112,14 @@ class BinaryMetrics:
             self._compact()
 
     def _compact(self) -> None:
+        """Merge the pieces into one, with sorted and distinct keys, and with at most `_MOST_BINS` of them."""
         keys = np.concatenate([keys for keys, _ in self._parts])
         counts = np.concatenate([counts for _, counts in self._parts], axis=1)
         order = np.argsort(keys)
         keys = keys[order]
         while np.count_nonzero(np.diff(keys)) >= _MOST_BINS:
-            keys, self._shift = keys >> 1, self._shift + 1
+            keys = keys >> 1
+            self._shift += 1
         firsts = np.flatnonzero(np.diff(keys, prepend=keys[:1] - 1))
         self._parts = [(keys[firsts], np.add.reduceat(counts[:, order], firsts, axis=1))]
         self._entries = len(firsts)
@@ -106,7 +127,7 @@ class BinaryMetrics:
 
 @dataclass
 class RegressionMetrics:
-    """For a regression."""
+    """The metrics of a regression label."""
 
     samples: int = 0
     squares_sum: float = 0.0
@@ -134,15 +155,18 @@ def new_metrics(job: Job) -> list[LabelMetrics]:
 
 
 def add_batch(scores: list[LabelMetrics], logits: np.ndarray, batch: Batch) -> None:
-    for score, own, labels in zip(scores, logits.T, batch.labels.T, strict=True):
-        score.add(own, labels, batch.users)
+    """Add a batch's logits, as [sample, label], to the metrics of each label."""
+    for label_metrics, label_logits, labels in zip(scores, logits.T, batch.labels.T, strict=True):
+        label_metrics.add(label_logits, labels, batch.users)
 
 
 def summarize(job: Job, by_worker: list[list[Any]]) -> dict[str, Any]:
-    """The evaluation's part of a result: the first label's metrics, and each label's if there are several."""
+    """Merge the workers' metrics for the run's result: the first label's, and with several labels each label's too."""
     totals = new_metrics(job)
-    for scores in by_worker:
-        for total, score in zip(totals, scores, strict=True):
-            total.merge(score)
-    tasks = {label.name: total.metrics() for label, total in zip(job.data.label, totals, strict=True)}
-    return {"eval_samples": totals[0].samples, **totals[0].metrics(), **({"tasks": tasks} if len(tasks) > 1 else {})}
+    for worker_metrics in by_worker:
+        for total, label_metrics in zip(totals, worker_metrics, strict=True):
+            total.merge(label_metrics)
+    summary: dict[str, Any] = {"eval_samples": totals[0].samples, **totals[0].metrics()}
+    if len(totals) > 1:
+        summary["tasks"] = {label.name: total.metrics() for label, total in zip(job.data.label, totals, strict=True)}
+    return summary
