@@ -1,4 +1,4 @@
-"""Batch norm on a single sample, which an epoch's last batch or a worker's share of it may be."""
+"""Let batch norm accept a single sample. An epoch's last batch, or a worker's share of it, can be that small."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -7,26 +7,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_KINDS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_BATCH_NORM_TYPES = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 def batch_norm_layers(model: nn.Module) -> list[nn.Module]:
-    return [layer for layer in model.modules() if isinstance(layer, _KINDS)]
+    return [layer for layer in model.modules() if isinstance(layer, _BATCH_NORM_TYPES)]
 
 
 @contextmanager
 def tolerating_one_sample(model: nn.Module) -> Iterator[None]:
-    """One value has no variance, and torch refuses it. Inside this block a layer uses its running statistics then."""
+    """Inside this block, batch norm uses its running statistics for a single value, which torch would refuse."""
     with ExitStack() as cleanup:
         for layer in batch_norm_layers(model):
-            fallback = _Fallback(layer.training)
-            cleanup.enter_context(layer.register_forward_pre_hook(fallback.before))
-            cleanup.enter_context(layer.register_forward_hook(fallback.after, prepend=True, always_call=True))
+            hooks = _OneSampleHooks(layer.training)
+            cleanup.enter_context(layer.register_forward_pre_hook(hooks.before))
+            cleanup.enter_context(layer.register_forward_hook(hooks.after, prepend=True, always_call=True))
         yield
 
 
-class _Fallback:
-    """A layer without running statistics gets the sample twice, and so normalizes it to zero."""
+class _OneSampleHooks:
+    """Hooks that put a layer in evaluation mode while it gets a single value, since one value has no variance.
+
+    A layer without running statistics gets the sample twice instead, and so normalizes it to zero.
+    """
 
     def __init__(self, training: bool) -> None:
         self._training = training

@@ -1,4 +1,4 @@
-"""Build the job's model, built-in or the user's own, with weights that follow from the seed."""
+"""Build the job's dense model, which is built in or the user's own. The job's seed decides its initial weights."""
 
 import importlib
 import inspect
@@ -31,9 +31,10 @@ _OUR_FOLDER = str(Path(__file__).parent.parent)
 
 @contextmanager
 def model_code() -> Iterator[None]:
-    """Errors inside are the model's own: they would only recur, and their traceback is the message.
+    """Wrap a call into the model's code. An error in it becomes a ModelError, whose message is the traceback.
 
-    A failing device and a lack of memory are the machine's, and another worker may get past them.
+    A ModelError ends the run, because a retry would meet the same error. A device fault or a lack of memory does not
+    become one: it is a problem of this machine, and another worker may succeed.
     """
     try:
         yield
@@ -44,23 +45,25 @@ def model_code() -> Iterator[None]:
             raise
         if is_device_fault(error):
             raise DeviceFaultError(f"{type(error).__name__}: {error}") from error
+        # The traceback is shown from the first frame of the model's own code.
         trace = error.__traceback__
-        while trace and trace.tb_next and _is_plumbing(trace.tb_frame.f_code.co_filename):
+        while trace and trace.tb_next and _is_framework_file(trace.tb_frame.f_code.co_filename):
             trace = trace.tb_next
         text = "".join(traceback.format_exception(type(error), error, trace))
         raise ModelError(f"The model raised an error.\n{text.rstrip()}") from None
 
 
-def _is_plumbing(file: str) -> bool:
+def _is_framework_file(file: str) -> bool:
     return file.startswith(_OUR_FOLDER) or file.endswith(("contextlib.py", "nn/modules/module.py"))
 
 
 def model_class(job: Job, source: str | None) -> type[nn.Module]:
+    """The class that `model.use` names. `source` is the text of the user's model file, if the job has one."""
     if job.model.use in _CLASSES:
         return _CLASSES[job.model.use]
     place, _, name = job.model.use.rpartition(":")
     with model_code():
-        module = _import(place) if source is None else _run(source, place)
+        module = _import(place) if source is None else _module_from_source(source, place)
     found = getattr(module, name, None)
     if not (isinstance(found, type) and issubclass(found, nn.Module)):
         classes = [key for key, value in vars(module).items() if isinstance(value, type)]
@@ -74,6 +77,7 @@ def build_model(job: Job, factory: type[nn.Module]) -> nn.Module:
     arguments = job.model.args if checked is None else checked.model_dump()
     inputs = job.data.dense_features, job.embedding_dims
     signature = inspect.signature(factory)
+    # The constructor gets each of these only if it has a parameter of that name.
     offered = {
         "tasks": max(len(job.data.label), 1),
         "sequences": job.sequences,
@@ -98,9 +102,10 @@ def build_model(job: Job, factory: type[nn.Module]) -> nn.Module:
 
 
 def size_of(model: nn.Module) -> DenseSpec:
-    """An estimate from the parameters alone, since the model must never be run on made-up samples."""
+    """Estimate a model's size from its parameters alone, because a user's model must never run on made-up samples."""
     layers = [layer for layer in model.modules() if not isinstance(layer, nn.Embedding | nn.EmbeddingBag)]
-    matrices = [p for layer in layers for p in layer.parameters(recurse=False) if p.dim() > 1]
+    parameters = [parameter for layer in layers for parameter in layer.parameters(recurse=False)]
+    matrices = [parameter for parameter in parameters if parameter.dim() > 1]
     return DenseSpec(
         parameters=sum(parameter.numel() for parameter in model.parameters()),
         flops=2 * sum(matrix.numel() for matrix in matrices),
@@ -128,10 +133,11 @@ def _import(name: str) -> types.ModuleType:
         ) from None
 
 
-def _run(source: str, path: str) -> types.ModuleType:
-    module = sys.modules["shardwise_user_model"] = types.ModuleType("shardwise_user_model")
+def _module_from_source(source: str, path: str) -> types.ModuleType:
+    module = types.ModuleType("shardwise_user_model")
+    sys.modules[module.__name__] = module
     module.__file__ = path
-    # Tracebacks then show the lines on machines that do not have the file.
+    # With the source in this cache, tracebacks show its lines even on machines that do not have the file.
     linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
     exec(compile(source, path, "exec"), module.__dict__)
     return module

@@ -1,4 +1,4 @@
-"""The built-in models' arguments and sizes, known without importing torch."""
+"""Check the built-in models' arguments and compute their sizes, without importing torch."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -11,45 +11,62 @@ from orchestrator.job.values import Count, Name, Section, Whole
 from planner.specs import DenseSpec
 
 
-class _Tally:
+class _SizeCounter:
+    """Adds up a model's parameters, and its flops and activations for one sample's forward pass."""
+
     def __init__(self, job: Job) -> None:
-        self.job, self.tasks = job, max(len(job.data.label), 1)
-        self.parameters = self.flops = self.activations = 0
+        self.job = job
+        self.tasks = max(len(job.data.label), 1)
+        self._parameters = 0
+        self._flops = 0
+        self._activations = 0
+
+    def add(self, parameters: int = 0, flops: int = 0, activations: int = 0) -> None:
+        self._parameters += parameters
+        self._flops += flops
+        self._activations += activations
 
     def linear(self, *widths: int, bias: bool = True, times: int = 1) -> None:
+        """Count a chain of linear layers with these widths, which is applied `times` times to each sample."""
         for inputs, outputs in pairwise(widths):
-            self.parameters += (inputs + bias) * outputs
-            self.flops += 2 * inputs * outputs * times
-            self.activations += outputs * times
+            biases = outputs if bias else 0
+            self.add(inputs * outputs + biases, flops=2 * inputs * outputs * times, activations=outputs * times)
 
     def stacked(self, dims: Sequence[int]) -> None:
+        """Count a `layers.Stack` of vectors with these dims."""
         for dim in dims:
             if dim != max(dims):
                 self.linear(dim, max(dims), bias=False)
-        self.activations += len(dims) * max(dims)
+        self.add(activations=len(dims) * max(dims))
+
+    def total(self) -> DenseSpec:
+        return DenseSpec(self._parameters, self._flops, self._activations)
 
 
 class Arguments(Section):
+    """The `model.args` of a built-in model."""
+
     top: tuple[Count, ...] = (128, 64)
     activation: Literal["relu", "silu", "tanh"] = "relu"
 
-    def tally(self, tally: _Tally, dense: int, dims: Sequence[int]) -> None:
+    def count_size(self, size: _SizeCounter, dense: int, dims: Sequence[int]) -> None:
+        """Count the model's layers, given its number of dense features and the dim of each id column."""
         raise NotImplementedError
 
 
 class DlrmArguments(Arguments):
     bottom: tuple[Count, ...] = (64,)
 
-    def tally(self, tally: _Tally, dense: int, dims: Sequence[int]) -> None:
-        dim, vectors = max(dims), len(dims) + 1
+    def count_size(self, size: _SizeCounter, dense: int, dims: Sequence[int]) -> None:
+        dim = max(dims)
+        vectors = len(dims) + 1
         if dense:
-            tally.linear(dense, *self.bottom, dim)
+            size.linear(dense, *self.bottom, dim)
         else:
-            tally.parameters += dim
-        tally.stacked(dims)
-        tally.flops += 2 * vectors * vectors * dim
-        tally.activations += vectors * vectors
-        tally.linear(dim + vectors * (vectors - 1) // 2, *self.top, tally.tasks)
+            size.add(parameters=dim)
+        size.stacked(dims)
+        size.add(flops=2 * vectors * vectors * dim, activations=vectors * vectors)
+        size.linear(dim + vectors * (vectors - 1) // 2, *self.top, size.tasks)
 
 
 class DcnArguments(Arguments):
@@ -57,40 +74,41 @@ class DcnArguments(Arguments):
     cross_layers: Whole = 2
     cross_rank: Count = 32
 
-    def tally(self, tally: _Tally, dense: int, dims: Sequence[int]) -> None:
+    def count_size(self, size: _SizeCounter, dense: int, dims: Sequence[int]) -> None:
         width = sum(dims) + (max(dims) if dense else 0)
         if dense:
-            tally.linear(dense, *self.bottom, max(dims))
+            size.linear(dense, *self.bottom, max(dims))
         for _ in range(self.cross_layers):
-            tally.linear(width, self.cross_rank, bias=False)
-            tally.linear(self.cross_rank, width)
-        tally.activations += (1 + self.cross_layers) * width
-        tally.linear(width, *self.top, tally.tasks)
+            size.linear(width, self.cross_rank, bias=False)
+            size.linear(self.cross_rank, width)
+        size.add(activations=(1 + self.cross_layers) * width)
+        size.linear(width, *self.top, size.tasks)
 
 
 class DeepFmArguments(Arguments):
-    def tally(self, tally: _Tally, dense: int, dims: Sequence[int]) -> None:
-        tally.stacked(dims)
-        tally.activations += 2 * sum(dims)
-        tally.linear(dense + sum(dims), tally.tasks)
-        tally.linear(dense + sum(dims), *self.top, tally.tasks)
+    def count_size(self, size: _SizeCounter, dense: int, dims: Sequence[int]) -> None:
+        size.stacked(dims)
+        size.add(activations=2 * sum(dims))
+        size.linear(dense + sum(dims), size.tasks)
+        size.linear(dense + sum(dims), *self.top, size.tasks)
 
 
 class DinArguments(Arguments):
     target: Name | None = None
     attention: tuple[Count, ...] = (32,)
 
-    def tally(self, tally: _Tally, dense: int, dims: Sequence[int]) -> None:
-        by_column, sequences = tally.job.embedding_dims, tally.job.sequences
+    def count_size(self, size: _SizeCounter, dense: int, dims: Sequence[int]) -> None:
+        by_column = size.job.embedding_dims
+        sequences = size.job.sequences
         history_dim = sum(by_column[column] for column in sequences)
         candidate_dim = by_column[self.target] if self.target else sum(dims) - history_dim
         for column, length in sequences.items():
             if not self.target or by_column[column] != candidate_dim:
-                tally.linear(candidate_dim, by_column[column])
-            tally.linear(3 * by_column[column], *self.attention, 1, times=length)
-            tally.activations += 5 * by_column[column] * length
-        tally.linear(dense + sum(dims) + history_dim, tally.tasks)
-        tally.linear(dense + sum(dims) + history_dim, *self.top, tally.tasks)
+                size.linear(candidate_dim, by_column[column])
+            size.linear(3 * by_column[column], *self.attention, 1, times=length)
+            size.add(activations=5 * by_column[column] * length)
+        size.linear(dense + sum(dims) + history_dim, size.tasks)
+        size.linear(dense + sum(dims) + history_dim, *self.top, size.tasks)
 
 
 BUILT_IN: dict[str, type[Arguments]] = {
@@ -127,8 +145,9 @@ def built_in_arguments(job: Job) -> Arguments | None:
 
 
 def built_in_size(job: Job) -> DenseSpec | None:
+    """The size of a built-in model, or None for the user's own."""
     if (arguments := built_in_arguments(job)) is None:
         return None
-    tally = _Tally(job)
-    arguments.tally(tally, job.data.dense_features, list(job.embedding_dims.values()))
-    return DenseSpec(tally.parameters, tally.flops, tally.activations)
+    size = _SizeCounter(job)
+    arguments.count_size(size, job.data.dense_features, list(job.embedding_dims.values()))
+    return size.total()

@@ -32,8 +32,9 @@ class DcnV2(nn.Module):
         self.top = mlp([width, *top, tasks], activation)
 
     def forward(self, dense: Tensor, embeddings: dict[str, Tensor]) -> Tensor:
-        summary = [] if self.bottom is None else [self.bottom(dense)]
-        crossed = features = torch.cat([*summary, *embeddings.values()], dim=1)
+        dense_vectors = [] if self.bottom is None else [self.bottom(dense)]
+        features = torch.cat([*dense_vectors, *embeddings.values()], dim=1)
+        crossed = features
         for layer in self.cross:
             crossed = torch.addcmul(crossed, features, layer(crossed))
         return self.top(crossed).squeeze(1)

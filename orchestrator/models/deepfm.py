@@ -23,7 +23,7 @@ class DeepFm(nn.Module):
         self.behavior_version = behavior_version
         width = dense_features + sum(embedding_dims.values())
         self.stack = Stack(list(embedding_dims.values()))
-        # An id's first-order weight is read off its embedding, so that no second table is needed.
+        # An id's first-order weight is a linear function of its embedding, so that no second table is needed.
         self.linear = nn.Linear(width, tasks)
         self.top = mlp([width, *top, tasks], activation)
 

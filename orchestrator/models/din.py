@@ -25,7 +25,7 @@ class Din(nn.Module):
         super().__init__()
         self.behavior_version = behavior_version
         self.sequences = list(sequences)
-        #: What the history is compared with: the target, or else all the pooled columns.
+        #: The columns that each sequence is compared with: the target, or else all the pooled columns.
         self.candidate = [target] if target else [column for column in embedding_dims if column not in sequences]
         candidate_dim = sum(embedding_dims[column] for column in self.candidate)
         dims = [embedding_dims[column] for column in sequences]
@@ -39,14 +39,18 @@ class Din(nn.Module):
 
     def forward(self, dense: Tensor, embeddings: dict[str, Tensor], lengths: dict[str, Tensor]) -> Tensor:
         counts = {column: lengths[column].clamp(min=1)[:, None] for column in self.sequences}
-        flat = {column: e.sum(1) / counts[column] if column in counts else e for column, e in embeddings.items()}
-        candidate = torch.cat([flat[column] for column in self.candidate], dim=1)
-        parts = [dense, *(flat[column] for column in flat if column not in counts)]
+        pooled = {
+            column: vectors.sum(1) / counts[column] if column in self.sequences else vectors
+            for column, vectors in embeddings.items()
+        }
+        candidate = torch.cat([pooled[column] for column in self.candidate], dim=1)
+        parts = [dense, *(pooled[column] for column in pooled if column not in self.sequences)]
         for column, to_query, score in zip(self.sequences, self.queries, self.scores, strict=True):
-            history, query = embeddings[column], to_query(candidate)
-            beside = query[:, None].expand_as(history)
-            # Positions past a sequence's end are zeros, so their weights count for nothing.
-            weights = score(torch.cat([beside, history, beside * history], dim=2))
+            history = embeddings[column]
+            query = to_query(candidate)
+            repeated_query = query[:, None].expand_as(history)
+            # Positions past a sequence's end are zeros, so their weights have no effect.
+            weights = score(torch.cat([repeated_query, history, repeated_query * history], dim=2))
             if self.behavior_version == 1:
                 interest = ((1 + weights) * history).sum(1) / counts[column]
             else:

@@ -21,8 +21,10 @@ class Dlrm(nn.Module):
         activation: str,
     ) -> None:
         super().__init__()
-        dim, vectors = max(embedding_dims.values()), len(embedding_dims) + 1
-        # The dense vector's dot products give each id a linear effect, so a learned one stands in for it.
+        dim = max(embedding_dims.values())
+        vectors = len(embedding_dims) + 1
+        # The dot products with the bottom MLP's output give each id a linear effect. To keep that effect in a job
+        # without dense features, a learned constant vector takes the place of that output.
         self.bottom = mlp([dense_features, *bottom, dim], activation) if dense_features else None
         self.constant = None if dense_features else nn.Parameter(torch.full((dim,), dim**-0.5))
         self.stack = Stack([dim, *embedding_dims.values()])
@@ -30,9 +32,9 @@ class Dlrm(nn.Module):
         self.top = mlp([dim + vectors * (vectors - 1) // 2, *top, tasks], activation)
 
     def forward(self, dense: Tensor, embeddings: dict[str, Tensor]) -> Tensor:
-        summary = self.bottom(dense) if self.bottom is not None else self._constant_for(dense)
-        vectors = self.stack([summary, *embeddings.values()])
-        return self.top(torch.cat([summary, self.dots(vectors)], dim=1)).squeeze(1)
+        dense_vector = self.bottom(dense) if self.bottom is not None else self._constant_for(dense)
+        vectors = self.stack([dense_vector, *embeddings.values()])
+        return self.top(torch.cat([dense_vector, self.dots(vectors)], dim=1)).squeeze(1)
 
     def _constant_for(self, dense: Tensor) -> Tensor:
         assert self.constant is not None

@@ -31,4 +31,4 @@ def is_device_fault(error: BaseException) -> bool:
 
 
 class DeviceFaultError(RuntimeError):
-    """A device failed inside the model, where a worker runs no collective, so it was this worker's own."""
+    """A device failed inside the model. The model runs no collectives, so the fault is this worker's, not a peer's."""

@@ -1,4 +1,4 @@
-"""Pieces that the built-in models share."""
+"""Layers that the built-in models share."""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -22,7 +22,7 @@ def mlp(widths: Sequence[int], activation: str) -> nn.Sequential:
 
 
 class Stack(nn.Module):
-    """Vectors as [batch, vector, dim]. Narrower ones are projected to the widest."""
+    """Stacks vectors into [batch, vector, dim]. Narrower vectors are first projected to the widest dim."""
 
     def __init__(self, dims: Sequence[int]) -> None:
         super().__init__()
@@ -32,4 +32,5 @@ class Stack(nn.Module):
         )
 
     def forward(self, vectors: Sequence[Tensor]) -> Tensor:
-        return torch.stack([project(v) for project, v in zip(self.projections, vectors, strict=True)], dim=1)
+        projected = [project(vector) for project, vector in zip(self.projections, vectors, strict=True)]
+        return torch.stack(projected, dim=1)

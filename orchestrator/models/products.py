@@ -1,4 +1,4 @@
-"""Large linear layers through oneDNN. torch gives float32 products to MKL, which is half as fast on AMD."""
+"""Run large linear layers on oneDNN. torch uses MKL for float32 matrix products, which is half as fast on AMD."""
 
 import platform
 from typing import Any
@@ -8,26 +8,28 @@ from torch import Tensor, nn
 
 from orchestrator.models.torch_private import onednn_linear
 
-#: Below this many multiplications, or with so narrow a side, the call costs more than it saves.
-_LEAST_WORK, _LEAST_WIDTH = 2**22, 8
+#: With fewer multiplications than this, or with a narrower weight matrix, calling oneDNN costs more than it saves.
+_LEAST_WORK = 2**22
+_LEAST_WIDTH = 8
+#: Whether this machine can use oneDNN.
 _SUITS = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
 
 
 def speed_up(model: nn.Module) -> None:
-    """Only plain `nn.Linear`s. Their parameters and hooks stay as they are."""
+    """Switch the model's `nn.Linear` layers, but not subclasses, to oneDNN. They keep their parameters and hooks."""
     for layer in model.modules():
         if _SUITS and type(layer) is nn.Linear and min(layer.weight.shape) >= _LEAST_WIDTH:
             layer.__class__ = Linear
 
 
 class Linear(nn.Linear):
+    """An `nn.Linear` that uses oneDNN for large float32 inputs on CPU."""
+
     def forward(self, input: Tensor) -> Tensor:
-        plain = type(input) is Tensor and input.is_cpu and input.layout == torch.strided and not input.is_nested
-        exact = input.dtype == self.weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        if (
-            not (plain and exact and input.shape[-1:] == (self.in_features,))
-            or input.numel() * self.out_features < _LEAST_WORK
-        ):
+        is_plain = type(input) is Tensor and input.is_cpu and input.layout == torch.strided and not input.is_nested
+        is_float32 = input.dtype == self.weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        is_supported = is_plain and is_float32 and input.shape[-1:] == (self.in_features,)
+        if not is_supported or input.numel() * self.out_features < _LEAST_WORK:
             return super().forward(input)
         # Given a slice of a wider tensor, oneDNN falls back to a kernel that is a hundred times as slow.
         output = _Product.apply(input.reshape(-1, self.in_features).contiguous(), self.weight.contiguous(), self.bias)
@@ -42,17 +44,20 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (input, weight), needed, gradient = context.saved_tensors, context.needs_input_grad, gradient.contiguous()
-        linear = nn.functional.linear if torch.is_grad_enabled() else onednn_linear  # oneDNN's has no derivative
+        input, weight = context.saved_tensors
+        for_input, for_weight, for_bias = context.needs_input_grad
+        gradient = gradient.contiguous()
+        # oneDNN's operator has no derivative, so a backward pass that is itself differentiated uses torch's.
+        linear = nn.functional.linear if torch.is_grad_enabled() else onednn_linear
 
-        def of_weight() -> Tensor:
-            """The first factor is copied when it is transposed, so that is the narrower one."""
+        def weight_gradient() -> Tensor:
+            # A transposed first factor gets copied, so the narrower matrix goes first.
             if input.shape[1] < gradient.shape[1]:
                 return linear(input.t(), gradient.t(), None).t()
             return linear(gradient.t(), input.t(), None)
 
         return (
-            linear(gradient, weight.t(), None) if needed[0] else None,
-            of_weight() if needed[1] else None,
-            gradient.sum(dim=0) if needed[2] else None,
+            linear(gradient, weight.t(), None) if for_input else None,
+            weight_gradient() if for_weight else None,
+            gradient.sum(dim=0) if for_bias else None,
         )

@@ -1,4 +1,4 @@
-"""The size of a job's dense model, for a process that does not import torch."""
+"""Find the size of a job's dense model without importing torch. A user's own model is built in a child process."""
 
 import os
 import pickle
@@ -15,18 +15,20 @@ from planner.specs import DenseSpec
 def dense_size(job: Job) -> DenseSpec:
     if (size := built_in_size(job)) is not None:
         return size
-    # Not through multiprocessing, whose child would run the caller's script again.
-    command, question = [sys.executable, "-W", "ignore", "-m", __name__], pickle.dumps((job, model_source(job)))
+    # This does not use multiprocessing, whose child would run the caller's script again.
+    command = [sys.executable, "-W", "ignore", "-m", __name__]
+    request = pickle.dumps((job, model_source(job)))
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    child = subprocess.run(command, input=question, stdout=subprocess.PIPE, env=environment, check=False)
+    child = subprocess.run(command, input=request, stdout=subprocess.PIPE, env=environment, check=False)
     if not child.stdout:
-        raise ModelError(f"The process that built {job.model.use} to size it died.")
+        raise ModelError(f"The process that built {job.model.use} to measure its size died.")
     if isinstance(answer := pickle.loads(child.stdout), ShardwiseError):
         raise answer
     return answer
 
 
-def _answer() -> None:
+def _child_main() -> None:
+    """Read a job from stdin, build its model, and write the size or the error to stdout."""
     job, source = pickle.load(sys.stdin.buffer)
     with os.fdopen(os.dup(sys.stdout.fileno()), "wb") as reply:
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what the model prints must not spoil the answer
@@ -39,4 +41,4 @@ def _answer() -> None:
 
 
 if __name__ == "__main__":
-    _answer()
+    _child_main()

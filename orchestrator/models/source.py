@@ -1,4 +1,4 @@
-"""The file of a user's own model, which travels to workers, run folders and exports as text."""
+"""Read the file of a user's own model. Its text is sent to the workers, and stored in run folders and exports."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from orchestrator.job.schema import Job
 
 
 def model_source(job: Job) -> str | None:
-    """None for a built-in model, or one from an installed package."""
+    """The text of the model's file. It is None for a built-in model, and for one from an installed package."""
     file = job.model.use.rpartition(":")[0]
     try:
         return read_text(Path(file)) if file.endswith(".py") else None
