@@ -214,7 +214,7 @@ def test_editors_take_turns_and_leave_few_files(tmp_path):
 def test_hashed_rows_do_not_load_into_a_table_of_another_size(copy):
     (store := RowStore(copy.run_dir)).save("user", copy.folder / "users.parquet")
     store.create("larger", 500, 8)
-    with pytest.raises(UserError, match="suit only a table with ids: hash and rows: 101"):
+    with pytest.raises(UserError, match="fit only a table with ids: hash and rows: 101"):
         store.load("larger", copy.folder / "users.parquet")
 
 

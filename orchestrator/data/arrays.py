@@ -15,12 +15,12 @@ _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f]")
 
 
 class BadValueError(Exception):
-    """The caller adds the file and the column. The message is about the first of `rows`."""
+    """Some rows of a column hold unusable values. The message describes the first, and the caller adds its place."""
 
     def __init__(self, rows: np.ndarray, problem: str, whole_column: bool = False) -> None:
         super().__init__(problem)
         self.rows = rows
-        #: A column of the wrong type is not mended by leaving rows out.
+        #: Whether the column has the wrong type, in which case leaving rows out does not help.
         self.whole_column = whole_column
 
 
@@ -31,6 +31,7 @@ def refuse(values: pa.Array, wrong: np.ndarray, problem: str) -> None:
 
 
 def refuse_type(kind: object, problem: str) -> NoReturn:
+    """Raises an error about a whole column, which holds values of the wrong `kind`."""
     raise BadValueError(np.zeros(1, int), f"it holds {kind}, but {problem}", whole_column=True)
 
 
@@ -38,7 +39,12 @@ def _raise_about(values: pa.Array, rows: np.ndarray, problem: str, whole_column:
     value = values[int(rows[0])].as_py()
     if isinstance(value, bytes):
         value = value.decode(errors="replace")
-    shown = "null" if value is None else repr(value) if isinstance(value, str) else str(value)
+    if value is None:
+        shown = "null"
+    elif isinstance(value, str):
+        shown = repr(value)
+    else:
+        shown = str(value)
     raise BadValueError(rows, f"the value is {shown[:80]}: {problem}", whole_column)
 
 
@@ -81,7 +87,9 @@ def plain(values: pa.Array) -> pa.Array:
 
 
 def is_text(values: pa.Array) -> bool:
-    return (values.type.value_type if pa.types.is_dictionary(values.type) else values.type) in _TEXT
+    """Tells whether the values have one of Arrow's string or binary types, with or without a dictionary."""
+    kind = values.type.value_type if pa.types.is_dictionary(values.type) else values.type
+    return kind in _TEXT
 
 
 def holds_text(values: pa.Array) -> bool:
@@ -124,7 +132,7 @@ def as_strings(values: pa.Array, problem: str) -> pa.Array:
 
 
 def present(values: pa.Array) -> np.ndarray:
-    """Tells for each of some `plain` values that it is neither null, nor NaN, nor empty text."""
+    """Tells for each value whether it is neither null, nor NaN, nor empty text. The values must come from `plain`."""
     if values.type != pa.large_binary() or not len(values):
         return ~values.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
     filled = np.diff(buffers(values)[1]) > 0
@@ -148,6 +156,7 @@ def has_byte(text: pa.Array, character: str) -> bool:
 
 
 def matches(text: pa.Array, pattern: str) -> np.ndarray:
+    """Tells for each value whether the pattern occurs in it. A null does not match."""
     return pc.match_substring_regex(text, pattern).fill_null(False).to_numpy(zero_copy_only=False)
 
 

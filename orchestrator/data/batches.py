@@ -1,4 +1,4 @@
-"""One worker's share of each step, fetched ahead of the training loop."""
+"""Reads one worker's share of each step from the cache, ahead of the training loop."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -22,16 +22,24 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Batch:
+    """One worker's samples for one step. `lengths`, `ids` and `id_weights` are laid out as in a KeyedJaggedTensor."""
+
+    #: Shape [sample, label].
     labels: np.ndarray
+    #: Shape [sample, dense feature].
     dense: np.ndarray
-    #: [column, slot]. Every worker has as many slots, as TorchRec needs; those past its samples are empty.
+    #: The number of ids in each bag, with shape [column, slot]. TorchRec needs the same number of slots on every
+    #: worker, so a worker with fewer samples has empty bags at the end.
     lengths: np.ndarray
+    #: The table rows to look up, column after column.
     ids: np.ndarray
+    #: The number of samples in this step, over all workers.
     global_samples: int
-    #: For the ids of the weighted columns.
+    #: A weight for each id of the columns that have weights.
     id_weights: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))
-    #: [sample, 1]
+    #: Shape [sample, 1], if the job has a weight column.
     sample_weights: np.ndarray | None = None
+    #: The hash of each sample's user, if the job has `evaluation.user_column`.
     users: np.ndarray | None = None
 
     @property
@@ -49,7 +57,7 @@ def as_batch(
     id_weights: np.ndarray,
     global_samples: int,
 ) -> Batch:
-    """`words` has the head of each sample's record."""
+    """Builds a batch. `words` has a row for each sample, with its labels, weight, user and dense values as float32."""
     cuts = np.cumsum([len(layout.labels), bool(layout.weight), bool(layout.user)])
     labels, weights, users, dense = np.split(words, cuts, axis=1)
     return Batch(
@@ -67,36 +75,53 @@ def as_batch(
 def read_batches(
     store: Store, split: Split, data: Data, order: SampleOrder, steps: range, rank: int, workers: int, read_ahead: int
 ) -> Iterator[Batch]:
-    """A batch for each of `steps`. The records of `read_ahead` steps are read in one go."""
-    reader, layout = CacheReader(store, split.dataset), split.dataset.layout
-    columns = layout.id_columns
-    table_rows = np.array([column.table_rows for column in columns] + [2**32 for column in columns if column.weights])
+    """Yields this worker's batch for each of `steps`. The records of up to `read_ahead` steps are fetched together."""
+    reader = CacheReader(store, split.dataset)
     step = steps.start
     while step < steps.stop:
         epoch, within = divmod(step, order.steps_per_epoch)
+        # A fetch ends at a multiple of `read_ahead`, at the end of the epoch, or at the last step.
         count = min(read_ahead - within % read_ahead, order.steps_per_epoch - within, steps.stop - step)
         shares = [order.share(step + ahead, rank, workers) for ahead in range(count)]
         positions = np.concatenate([np.arange(share.start, share.stop) for share in shares])
         words, starts = reader.fetch(order.rows_at(epoch, positions))
-        for own in np.split(starts, np.cumsum([len(share) for share in shares[:-1]], dtype=np.int64)):
-            samples = order.samples_in(step)
-            bits, lengths, ids = records.unpack(words, own, layout.words, table_rows, -(-samples // workers))
-            ids, weights = np.split(ids, [lengths[: len(columns)].sum()])
-            bags = lengths[: len(columns)], ids, weights.astype(np.uint32).view(np.float32)
-            yield as_batch(layout, data, split.statistics, bits.view(np.float32), *bags, samples)
+        cuts = np.cumsum([len(share) for share in shares[:-1]], dtype=np.int64)
+        for step_starts in np.split(starts, cuts):
+            yield _unpack_batch(split, data, words, step_starts, order.samples_in(step), workers)
             step += 1
 
 
+def _unpack_batch(
+    split: Split, data: Data, words: np.ndarray, starts: np.ndarray, global_samples: int, workers: int
+) -> Batch:
+    """Builds a batch from the records that begin at `starts` in `words`."""
+    layout = split.dataset.layout
+    columns = layout.id_columns
+    # A record stores the weights of ids as further bags after the ids, in which any 32 bits are valid.
+    id_limits = [column.table_rows for column in columns]
+    weight_limits = [2**32 for column in columns if column.weights]
+    slots = -(-global_samples // workers)
+    float_bits, lengths, values = records.unpack(
+        words, starts, layout.words, np.array(id_limits + weight_limits), slots
+    )
+
+    id_lengths = lengths[: len(columns)]
+    ids, weight_bits = np.split(values, [id_lengths.sum()])
+    id_weights = weight_bits.astype(np.uint32).view(np.float32)
+    floats = float_bits.view(np.float32)
+    return as_batch(layout, data, split.statistics, floats, id_lengths, ids, id_weights, global_samples)
+
+
 class Prefetcher(Iterator[Item]):
-    """Keeps a few items ready, from a thread of its own."""
+    """An iterator that computes the next few items of another one in a background thread."""
 
     def __init__(self, items: Iterator[Item]) -> None:
         self._items = items
         self._thread = ThreadPoolExecutor(1, "prefetch")
-        self._ready = deque(self._thread.submit(self._make) for _ in range(_PREFETCHED))
+        self._ready = deque(self._thread.submit(self._next_or_none) for _ in range(_PREFETCHED))
 
     def __next__(self) -> Item:
-        self._ready.append(self._thread.submit(self._make))
+        self._ready.append(self._thread.submit(self._next_or_none))
         item = self._ready.popleft().result()
         if item is None:
             raise StopIteration
@@ -105,5 +130,5 @@ class Prefetcher(Iterator[Item]):
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
-    def _make(self) -> Item | None:
+    def _next_or_none(self) -> Item | None:
         return next(self._items, None)

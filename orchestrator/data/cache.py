@@ -1,7 +1,8 @@
-"""The cache of records in the run folder: each part of the data is decoded once, by one worker, for all.
+"""Writes and reads the cache of records in the run folder. One task decodes each stripe, and all workers read it.
 
-A segment file holds its records, then their index, which has a checksum for each: see `records`. A stripe's
-receipt is written after its segments, so that an interrupted stripe is simply done again.
+A stripe of the data (see `sources.py`) becomes segment files, `STRIPE-N.records`, and a manifest, `STRIPE.json`. A
+segment holds records and then their index, which has a checksum for each (see `records.py`). The manifest is written
+last, so a stripe that was interrupted has none, and is decoded again.
 """
 
 import itertools
@@ -29,12 +30,12 @@ from orchestrator.store.retry import retry_transient
 
 #: A segment ends with the piece that takes it past this many words.
 SEGMENT_WORDS = 2**25
-#: The names of segments and receipts.
+#: A pattern for the keys of segments and manifests.
 FILE_KEY = rf"{CACHE_FOLDER}/v\d+-[0-9a-f]{{16}}/\d+(?:-\d+\.records|\.json)"
 
 
 class CacheDamagedError(ShardwiseError):
-    """A segment is missing, or is not what was written. The driver mends that by decoding its stripe again."""
+    """A segment is missing, or differs from what was written. The driver repairs it by decoding its stripe again."""
 
     def __init__(self, location: str, key: str, problem: str) -> None:
         super().__init__(location, key, problem)
@@ -45,29 +46,34 @@ class CacheDamagedError(ShardwiseError):
 
 
 @dataclass(frozen=True)
-class Receipt:
+class StripeManifest:
+    """The result of decoding one stripe. It is stored as JSON, under these field names."""
+
     number: int
-    #: Each segment's key, rows and bytes.
+    #: Each segment's key, number of rows and size in bytes.
     segments: list[tuple[str, int, int]]
     skipped_rows: int
+    #: The place and the problem of the first bad row.
     first_skipped: str
-    #: Of the checksums of all its records.
+    #: A hash of the segments' indexes, which hold the checksums of all records.
     checksum: str
     #: The first warning about each column.
     warnings: dict[str, str]
 
 
-def write_stripe(store: Store, folder: str, number: int, spans: Sequence[Span], layout: Layout) -> Receipt:
-    skipped, segments = Skipped(layout.skip_bad_rows), list[tuple[str, int, int]]()
-    packed = (_packed(*decode(piece, layout, skipped)) for piece in read_pieces(spans, layout.columns))
-    filled = ((words, ends) for words, ends in packed if len(ends))
-
+def write_stripe(store: Store, folder: str, number: int, spans: Sequence[Span], layout: Layout) -> StripeManifest:
+    """Decodes one stripe, and writes its segments and then its manifest under `folder`."""
+    skipped = Skipped(layout.skip_bad_rows)
+    packed_pieces = _packed_pieces(spans, layout, skipped)
+    segments: list[tuple[str, int, int]] = []
     digest = xxhash.xxh3_64()
 
-    def chunks(key: str, first: tuple[np.ndarray, np.ndarray]) -> Iterator[memoryview]:
+    def segment_chunks(key: str, first: tuple[np.ndarray, np.ndarray]) -> Iterator[memoryview]:
+        """Yields the content of one segment, taking further pieces until it is full, and adds it to `segments`."""
         index = [np.zeros(1, np.uint64)]
-        word_count = row_count = 0
-        for words, ends in itertools.chain([first], filled):
+        word_count = 0
+        row_count = 0
+        for words, ends in itertools.chain([first], packed_pieces):
             index.append(records.index_entries(words, ends, word_count, row_count))
             word_count += len(words)
             row_count += len(ends)
@@ -79,40 +85,54 @@ def write_stripe(store: Store, folder: str, number: int, spans: Sequence[Span], 
         yield entries.data
         segments.append((key, row_count, 4 * word_count + entries.nbytes))
 
-    for first in filled:
+    # `segment_chunks` draws from the same iterator, so this loop sees only the first piece of each segment.
+    for first in packed_pieces:
         key = f"{folder}/{number}-{len(segments)}.records"
-        store.put(key, chunks(key, first))
-    receipt = Receipt(number, segments, skipped.count, skipped.first, digest.hexdigest(), skipped.warnings)
-    store.put(f"{folder}/{number}.json", [json.dumps(asdict(receipt)).encode()])
-    return receipt
+        store.put(key, segment_chunks(key, first))
+    manifest = StripeManifest(number, segments, skipped.count, skipped.first, digest.hexdigest(), skipped.warnings)
+    store.put(f"{folder}/{number}.json", [json.dumps(asdict(manifest)).encode()])
+    return manifest
 
 
-def _packed(floats: np.ndarray, bags: list[Bags]) -> tuple[np.ndarray, np.ndarray]:
-    bags = bags + [Bags(bag.offsets, bag.weights.view(np.uint32)) for bag in bags if bag.weights is not None]
-    bases = np.cumsum([0, *(len(bag.rows) for bag in bags[:-1])])
+def _packed_pieces(spans: Sequence[Span], layout: Layout, skipped: Skipped) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yields the result of `records.pack` for each piece that has any good rows."""
+    for piece in read_pieces(spans, layout.columns):
+        words, ends = _pack(*decode(piece, layout, skipped))
+        if len(ends):
+            yield words, ends
+
+
+def _pack(floats: np.ndarray, id_bags: list[Bags]) -> tuple[np.ndarray, np.ndarray]:
+    """Packs a decoded piece into records. The weights of ids are stored as further bags, after all ids."""
+    weight_bags = [Bags(bag.offsets, bag.weights.view(np.uint32)) for bag in id_bags if bag.weights is not None]
+    bags = id_bags + weight_bags
+    column_starts = np.cumsum([0, *(len(bag.rows) for bag in bags[:-1])])
     offsets = np.stack([bag.offsets for bag in bags])
-    offsets += bases[:, None]
+    offsets += column_starts[:, None]
     return records.pack(floats.view(np.uint32), offsets, np.concatenate([bag.rows for bag in bags]))
 
 
-def cached_stripes(store: Store, sources: Sources) -> dict[int, Receipt]:
-    """The stripes whose files are all there."""
-    sizes, found = store.list(sources.cache_folder), {}
-    for key in (key for key in sizes if key.endswith(".json")):
+def cached_stripes(store: Store, sources: Sources) -> dict[int, StripeManifest]:
+    """Returns, by number, the manifests of the stripes whose segments are all there and have the right sizes."""
+    sizes = store.list(sources.cache_folder)
+    found = {}
+    for key in sizes:
+        if not key.endswith(".json"):
+            continue
         with suppress(ValueError, TypeError, FileNotFoundError):
-            receipt = Receipt(**json.loads(store.get(key)))
-            if all(sizes.get(segment) == size_bytes for segment, _, size_bytes in receipt.segments):
-                found[receipt.number] = receipt
+            manifest = StripeManifest(**json.loads(store.get(key)))
+            if all(sizes.get(segment) == size_bytes for segment, _, size_bytes in manifest.segments):
+                found[manifest.number] = manifest
     return found
 
 
 def invalidate(store: Store, segment_key: str) -> None:
-    """Delete the receipt of a segment's stripe, so that the stripe is decoded again."""
+    """Deletes the manifest of a segment's stripe, so that the stripe is decoded again."""
     store.delete(f"{segment_key.rpartition('-')[0]}.json")
 
 
 def delete_others(store: Store, folders: Collection[str]) -> None:
-    """Delete the caches of other data or other jobs, and what interrupted stripes have left in `folders`."""
+    """Deletes every cache except those in `folders`, and also the partial files that interrupted stripes left there."""
     for key in store.list(CACHE_FOLDER):
         if match := re.fullmatch(f"{FILE_KEY}({PARTIAL_SUFFIX})?", key):
             is_partial = match[1] is not None
@@ -120,39 +140,57 @@ def delete_others(store: Store, folders: Collection[str]) -> None:
                 store.delete(key)
 
 
-def dataset_of(sources: Sources, receipts: Mapping[int, Receipt]) -> Dataset:
-    skipped, segments, at = Skipped(sources.layout.skip_bad_rows), [], 0
-    for _, receipt in sorted(receipts.items()):
-        skipped.add(receipt.skipped_rows, receipt.first_skipped.strip)
-        for key, rows, _ in receipt.segments:
-            segments.append((key, range(at, at := at + rows)))
-    fingerprint = xxhash.xxh3_64_hexdigest("".join(file.fingerprint for file in sources.files).encode())
-    checksum = xxhash.xxh3_64_hexdigest("".join(receipts[number].checksum for number in sorted(receipts)).encode())
-    warnings = {column: line for number in sorted(receipts) for column, line in receipts[number].warnings.items()}
+def dataset_of(sources: Sources, manifests: Mapping[int, StripeManifest]) -> Dataset:
+    """Joins the stripes in order into one data set. Raises UserError if together they have too many bad rows."""
+    in_order = [manifests[number] for number in sorted(manifests)]
+    skipped = Skipped(sources.layout.skip_bad_rows)
+    segments = []
+    warnings: dict[str, str] = {}
+    first_row = 0
+    for manifest in in_order:
+        skipped.add(manifest.skipped_rows, describe=manifest.first_skipped.strip)
+        warnings.update(manifest.warnings)
+        for key, rows, _ in manifest.segments:
+            segments.append((key, range(first_row, first_row + rows)))
+            first_row += rows
     return Dataset(
-        sources.layout, tuple(segments), skipped.count, skipped.first, fingerprint, checksum, tuple(warnings.values())
+        layout=sources.layout,
+        segments=tuple(segments),
+        skipped_rows=skipped.count,
+        first_skipped=skipped.first,
+        fingerprint=xxhash.xxh3_64_hexdigest("".join(file.fingerprint for file in sources.files).encode()),
+        checksum=xxhash.xxh3_64_hexdigest("".join(manifest.checksum for manifest in in_order).encode()),
+        warnings=tuple(warnings.values()),
     )
 
 
 class CacheReader:
+    """Fetches the records of a data set by their global row numbers."""
+
     def __init__(self, store: Store, dataset: Dataset) -> None:
         self._store = store
         self._segments = dataset.segments
         self._stops = np.array([rows.stop for _, rows in self._segments])
 
     def fetch(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The records of some global rows, and where each row's record starts in them."""
+        """Returns the words of these rows' records, and where each row's record starts in them."""
         order = np.argsort(rows)
         ascending = rows[order]
+        # Segment n holds the rows `ascending[cuts[n] : cuts[n + 1]]`.
         cuts = np.concatenate([[0], np.searchsorted(ascending, self._stops)])
-        blocks, starts, total = [], np.empty(len(rows), np.int64), 0
+        blocks = []
+        starts = np.empty(len(rows), np.int64)
+        words_before = 0
         for number in np.flatnonzero(np.diff(cuts)):
-            own = slice(cuts[number], cuts[number + 1])
-            words, local_starts = self._fetch_from(*self._segments[number], ascending[own])
-            starts[order[own]] = local_starts + total
+            key, segment_rows = self._segments[number]
+            in_segment = slice(cuts[number], cuts[number + 1])
+            words, local_starts = self._fetch_from(key, segment_rows, ascending[in_segment])
+            starts[order[in_segment]] = local_starts + words_before
             blocks.append(words)
-            total += len(words)
-        return blocks[0] if len(blocks) == 1 else np.concatenate([np.empty(0, np.uint32), *blocks]), starts
+            words_before += len(words)
+        if len(blocks) == 1:
+            return blocks[0], starts
+        return np.concatenate([np.empty(0, np.uint32), *blocks]), starts
 
     def _fetch_from(self, key: str, segment: range, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         try:

@@ -1,4 +1,4 @@
-"""What a value means as a number, whether it is given in a numeric type or as text."""
+"""Reads values as numbers, whether they are given in a numeric type or as text."""
 
 from contextlib import suppress
 
@@ -11,7 +11,7 @@ from orchestrator.data.arrays import matches, refuse
 from orchestrator.data.dialect import GROUPED
 from orchestrator.data.rules import ValueRules
 
-#: These are missing only as numbers: among ids, NA may well be Namibia.
+#: These texts count as missing only in a column of numbers. Among ids, NA may well be Namibia.
 NO_NUMBER = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "-", "\\n")
 NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
 _GROUP_SPACE = r"[ '\x{a0}\x{202f}]"
@@ -37,7 +37,7 @@ def as_numbers(values: pa.Array, rules: ValueRules, problem: str = "a number is 
 
 
 def _without_markers(values: pa.Array, rules: ValueRules) -> pa.Array:
-    """A marker that is a number stands for that number however it is written: -999 is also -999.0."""
+    """Makes null the values that `data.text.missing` lists. They are compared as numbers, so -999 is also -999.0."""
     markers = []
     for marker in rules.missing:
         with suppress(ValueError):
@@ -52,12 +52,18 @@ def _without_markers(values: pa.Array, rules: ValueRules) -> pa.Array:
 
 
 def _parsed(values: pa.Array, rules: ValueRules, problem: str) -> pa.Array:
+    """Parses text as float64. It accepts digits grouped in thousands, the words for a missing number, and booleans."""
     cells = arrays.as_strings(values, problem)
     mark = rules.decimal or "."
     other_mark = "," if mark == "." else "."
     # Between semicolons, 1.234 is as likely a thousand as not, unless the file shows elsewhere which it means.
     has_semicolons = rules.dialect is not None and rules.dialect.separator == ";"
-    possible_marks = [] if rules.decimal else [".", ","] if has_semicolons else ["."]
+    if rules.decimal:
+        possible_marks = []
+    elif has_semicolons:
+        possible_marks = [".", ","]
+    else:
+        possible_marks = ["."]
     if mark == "." and "," not in possible_marks:
         with suppress(pa.ArrowInvalid):
             return cells.cast(pa.float64())

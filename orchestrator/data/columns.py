@@ -34,7 +34,7 @@ _DENSE = "a dense column holds numbers; give it those, or a table if it holds id
 
 @dataclass(frozen=True)
 class Bags:
-    """Sample `i` looks up `rows[offsets[i]:offsets[i + 1]]`."""
+    """The table rows that one id column looks up. Sample `i` looks up `rows[offsets[i]:offsets[i + 1]]`."""
 
     offsets: np.ndarray
     rows: np.ndarray
@@ -42,6 +42,7 @@ class Bags:
 
 
 def labels(column: pa.Array, label: Label, rules: ValueRules) -> np.ndarray:
+    """Returns a label column as float32. A binary label is 0 or 1."""
     if label.positive or (holds_text(column) and label.type == "binary" and label.threshold is None):
         return _labels_by_name(column, label, rules)
     column = _parsed(column, rules, _LABEL)
@@ -54,9 +55,11 @@ def labels(column: pa.Array, label: Label, rules: ValueRules) -> np.ndarray:
 
 
 def _labels_by_name(column: pa.Array, label: Label, rules: ValueRules) -> np.ndarray:
+    """Returns 1 for the values that `label.positive` names, or for 1 and true if it names none, and otherwise 0."""
     words = ids.as_words(column, rules)
     refuse(column, ~present(plain(words if rules.version > 1 else column)), "a label is needed")
-    positive, negative = (label.positive, label.negative) if label.positive else (("1", "true"), ("0", "false"))
+    positive = label.positive or ("1", "true")
+    negative = label.negative if label.positive else ("0", "false")
     ones = is_named(words, positive, rules)
     if negative:
         problem = f"a label must be one of {', '.join(positive + negative)}" if label.positive else _BINARY
@@ -74,7 +77,11 @@ def is_named(words: pa.Array, names: tuple[str, ...], rules: ValueRules) -> np.n
 
 
 def _parsed(column: pa.Array, rules: ValueRules, problem: str) -> pa.Array:
-    """In a text file a bad cell is an exception. In other sources text hints at a column with the wrong role."""
+    """Returns the column as numbers.
+
+    In a text file, a cell that is no number is just a bad cell, and gets the general error. In a source with types,
+    text suggests that the job gives the column the wrong role, so the error says `problem`.
+    """
     return cells.as_numbers(column, rules) if rules.dialect else cells.as_numbers(column, rules, problem)
 
 
@@ -86,9 +93,10 @@ def sample_weights(column: pa.Array, rules: ValueRules) -> np.ndarray:
 
 
 def dense(column: pa.Array, transform: str, rules: ValueRules) -> np.ndarray:
+    """Returns a dense column as float32. A missing value becomes 0, but stays NaN if `transform` is `later`."""
     column = _parsed(column, rules, _DENSE)
     values = numbers(column, _DENSE)
-    # As float32 first, where that can hold it, so that it is the same number however wide the file keeps it.
+    # Round to float32 first where the value fits, so that a file of float64 gives the same result as one of float32.
     with np.errstate(over="ignore"):
         narrow = values.astype(np.float32)
     values = np.where(np.isinf(narrow), values, narrow)
@@ -110,8 +118,8 @@ def bags(
 ) -> Bags:
     """Returns the table rows for a column of ids or of lists of ids, which have been through `ids.normalized`.
 
-    Missing ids are left out, and a long bag keeps its end. `way` is `hash`, `index`, or a function from the ids' text
-    to their rows.
+    Missing ids are left out, and a bag longer than `max_length` keeps its last ids. `way` is `hash`, `index`, or a
+    function from the ids' text to their rows.
     """
     offsets, values = flattened(column)
     values = plain(values)
@@ -121,31 +129,34 @@ def bags(
     factors = None if weights is None else _weights(weights, offsets, kept)
     if max_length is not None:
         before = np.concatenate([[0], np.cumsum(kept)])
-        kept = kept & (np.repeat(before[offsets[1:]], np.diff(offsets)) - before[:-1] <= max_length)
+        ids_to_end_of_bag = np.repeat(before[offsets[1:]], np.diff(offsets)) - before[:-1]
+        kept = kept & (ids_to_end_of_bag <= max_length)
     with by_sample(offsets):
         if not kept.any():
             rows = np.empty(0, np.uint32)
         elif way == "hash" and values.type == pa.large_binary():
             rows = hashed_rows(*buffers(values), kept, table_rows)
         else:
-            with _among(kept):
-                some = values if kept.all() else values.filter(kept)
+            with _by_unfiltered_index(kept):
+                kept_values = values if kept.all() else values.filter(kept)
                 if callable(way):
-                    rows = way(ids.as_text(some))
+                    rows = way(ids.as_text(kept_values))
                 elif way == "hash":
-                    rows = hashed_rows(*buffers(ids.as_text(some)), np.ones(len(some), bool), table_rows)
+                    rows = hashed_rows(*buffers(ids.as_text(kept_values)), np.ones(len(kept_values), bool), table_rows)
                 else:
-                    rows = _indexes(some, table_rows).astype(np.uint32)
+                    rows = _indexes(kept_values, table_rows).astype(np.uint32)
     if len(rows) < len(values):
         before = np.zeros(len(kept) + 1, np.int64)
         np.cumsum(kept, out=before[1:])
-        offsets, factors = before[offsets], None if factors is None else factors[kept]
+        offsets = before[offsets]
+        if factors is not None:
+            factors = factors[kept]
     return Bags(offsets, rows, factors)
 
 
 @contextmanager
-def _among(kept: np.ndarray) -> Iterator[None]:
-    """An error about a kept value becomes one about its place among all."""
+def _by_unfiltered_index(kept: np.ndarray) -> Iterator[None]:
+    """Turns an error's indexes among the kept values into indexes among all values."""
     try:
         yield
     except BadValueError as error:
@@ -177,10 +188,12 @@ def _weights(column: pa.Array, id_offsets: np.ndarray, needed: np.ndarray) -> np
 
 
 def hashes_of(text: pa.Array) -> np.ndarray:
+    """Returns the 64-bit hash of each value of a large_binary array."""
     return hashes(*buffers(text)) if len(text) else np.empty(0, np.uint64)
 
 
 def _indexes(values: pa.Array, table_rows: int) -> np.ndarray:
+    """Returns the ids of an `ids: index` table as numbers, after checking that each is one of its rows."""
     problem = f"with `ids: index` an id is a whole number from 0 to {table_rows - 1}"
     if values.type == pa.large_binary():
         digits = pc.match_substring_regex(values, r"^[0-9]{1,18}$").to_numpy(zero_copy_only=False)

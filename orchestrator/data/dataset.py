@@ -1,4 +1,4 @@
-"""A data set as the cache holds it: rows by global number."""
+"""Describes a decoded data set in the cache, and splits it into rows for training and rows for evaluation."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,22 +7,25 @@ from orchestrator.data.layout import Layout
 from orchestrator.errors import UserError
 from orchestrator.job.data import Data
 
-#: For a standardized column its mean and deviation, and for a bucketed one its boundaries.
+#: By dense column: the mean and standard deviation if it is standardized, or the boundaries if it is bucketed.
 Statistics = Mapping[str, tuple[float, ...]]
 
 
 @dataclass(frozen=True)
 class Dataset:
+    """A data set in the cache. Its samples have global row numbers, from 0 and in the order of the files."""
+
     layout: Layout
-    #: Each file of records, with its global rows.
+    #: The key of each file of records, with the global rows that it holds.
     segments: tuple[tuple[str, range], ...]
     skipped_rows: int = 0
+    #: The place and the problem of the first bad row.
     first_skipped: str = ""
-    #: Of the content of its files.
+    #: A hash of the content of the user's files.
     fingerprint: str = ""
-    #: Of its records.
+    #: A hash of the decoded records.
     checksum: str = ""
-    #: What decoding had to say about its columns.
+    #: The warnings from decoding, at most one for each column.
     warnings: tuple[str, ...] = ()
 
     @property
@@ -40,21 +43,28 @@ class Split:
 
 
 def training_rows(data: Data, rows: int) -> int:
+    """Returns how many of `rows` are left for training once `data.eval_fraction` of them are held out."""
     return rows - round(rows * (data.eval_fraction or 0))
 
 
 def splits_of(data: Data, train: Dataset, held_out: Dataset | None) -> tuple[Split, Split | None]:
+    """Returns the training split and the evaluation split, if the job has one.
+
+    Evaluation uses `held_out` if there is one, and otherwise the last `data.eval_fraction` of `train`.
+    """
     for key, dataset in (("train", train), ("eval", held_out)):
         if dataset and not dataset.rows:
-            raise UserError(
-                f"data.{key}: {getattr(data, key)} has no rows{' but bad ones' * bool(dataset.skipped_rows)}."
-            )
-    if held_out or not data.eval_fraction:
-        return Split(train, range(train.rows)), Split(held_out, range(held_out.rows)) if held_out else None
+            problem = "has no rows but bad ones" if dataset.skipped_rows else "has no rows"
+            raise UserError(f"data.{key}: {getattr(data, key)} {problem}.")
+    if held_out:
+        return Split(train, range(train.rows)), Split(held_out, range(held_out.rows))
+    if not data.eval_fraction:
+        return Split(train, range(train.rows)), None
     cut = training_rows(data, train.rows)
     if not 0 < cut < train.rows:
+        empty_split = "evaluation" if cut else "training"
         raise UserError(
-            f"data.eval_fraction is {data.eval_fraction}: of {train.rows} rows that leaves none for "
-            f"{'evaluation' if cut else 'training'}. Change it, or remove it."
+            f"data.eval_fraction is {data.eval_fraction}: of {train.rows} rows that leaves none for {empty_split}. "
+            "Change it, or remove it."
         )
     return Split(train, range(cut)), Split(train, range(cut, train.rows))

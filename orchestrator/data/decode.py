@@ -1,4 +1,4 @@
-"""Turn a piece of a file into checked arrays, leaving out as many bad rows as the job allows."""
+"""Converts a piece of a file to floats and bags of table rows, and leaves out as many bad rows as the job allows."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,11 +20,14 @@ from orchestrator.errors import UserError
 
 @dataclass
 class Skipped:
-    """The bad rows so far, and the warnings about values that were read all the same."""
+    """Counts the bad rows that were left out, and collects the warnings about values that were read anyway."""
 
+    #: The number of bad rows that the job allows.
     limit: int
     count: int = 0
+    #: The place and the problem of the first bad row.
     first: str = ""
+    #: The advice that ends the error if no bad rows are allowed.
     way_out: str = "\n  data.skip_bad_rows can leave such rows out."
     #: The first warning about each column, as a line to print.
     warnings: dict[str, str] = field(default_factory=dict)
@@ -33,42 +36,65 @@ class Skipped:
         self.warnings.setdefault(column, f"Warning: column {column}: {problem}.")
 
     def add(self, count: int, describe: Callable[[], str]) -> None:
+        """Counts more bad rows, and raises UserError beyond the limit.
+
+        `describe` returns the place and the problem of the first of them. It may read the file again, so it is called
+        only when its text is needed.
+        """
+        if not count:
+            return
         self.count += count
-        if count and self.count > self.limit:
-            beyond = f"\n  That makes over {self.limit:,} bad rows (data.skip_bad_rows)."
-            raise UserError(f"{describe()}.{beyond if self.limit else self.way_out}")
-        self.first = self.first or (describe() if count else "")
+        if self.count > self.limit:
+            over_limit = f"\n  That makes over {self.limit:,} bad rows (data.skip_bad_rows)."
+            advice = over_limit if self.limit else self.way_out
+            raise UserError(f"{describe()}.{advice}")
+        if not self.first:
+            self.first = describe()
 
 
 class _BadColumnError(Exception):
     def __init__(self, column: str, cause: BadValueError) -> None:
-        self.column, self.cause = column, cause
+        self.column = column
+        self.cause = cause
 
 
 def decode(piece: Piece, layout: Layout, skipped: Skipped) -> tuple[np.ndarray, list[Bags]]:
-    """The floats, with a row for each column, and each id column's bags."""
-    return decode_good_rows(piece, layout, skipped)[1:]
+    """Returns the floats of the good rows, with shape [column, sample], and the bags of each id column."""
+    _, floats, bags = decode_good_rows(piece, layout, skipped)
+    return floats, bags
 
 
 def decode_good_rows(piece: Piece, layout: Layout, skipped: Skipped) -> tuple[Piece, np.ndarray, list[Bags]]:
-    """The same, after the piece without its bad rows."""
+    """Returns the piece without its bad rows, followed by what `decode` returns."""
     skipped.add(piece.ragged, piece.describe_ragged)
     rules = layout.rules.for_file(piece.dialect)
+    # Each failed check names all the rows that fail it. They are dropped, and the piece is decoded again.
     while True:
         try:
             floats = _floats(piece.batch, layout, rules, skipped)
-            return piece, floats, [_bags(piece.batch, column, rules, skipped) for column in layout.id_columns]
-        except _BadColumnError as bad:
-            rows, number = np.unique(bad.cause.rows), piece.numbers[bad.cause.rows[0]]
-            problem = f"column {bad.column}: {bad.cause}"
-            if bad.cause.whole_column:
-                raise UserError(f"{piece.place(number)}, {problem}.") from None
-            skipped.add(len(rows), lambda: f"{piece.place(number)}, {problem}")  # noqa: B023 - called at once
-            piece = piece.only(np.setdiff1d(np.arange(len(piece.batch)), rows))
+            bags = [_bags(piece.batch, column, rules, skipped) for column in layout.id_columns]
+            return piece, floats, bags
+        except _BadColumnError as error:
+            piece = _drop_bad_rows(piece, error, skipped)
+
+
+def _drop_bad_rows(piece: Piece, error: _BadColumnError, skipped: Skipped) -> Piece:
+    """Counts the rows that an error names, and returns the piece without them."""
+    bad_rows = np.unique(error.cause.rows)
+    first_number = piece.numbers[error.cause.rows[0]]
+
+    def describe() -> str:
+        return f"{piece.place(first_number)}, column {error.column}: {error.cause}"
+
+    if error.cause.whole_column:
+        raise UserError(f"{describe()}.") from None
+    skipped.add(len(bad_rows), describe)
+    return piece.only(np.setdiff1d(np.arange(len(piece.batch)), bad_rows))
 
 
 @contextmanager
 def _column(name: str) -> Iterator[None]:
+    """Adds the column's name to an error about a bad value."""
     try:
         yield
     except BadValueError as error:
@@ -76,6 +102,7 @@ def _column(name: str) -> Iterator[None]:
 
 
 def _floats(batch: pa.RecordBatch, layout: Layout, rules: ValueRules, skipped: Skipped) -> np.ndarray:
+    """Returns the values that come before the bags in a record, in the record's order."""
     floats = []
     for label in layout.labels:
         with _column(label.name):
@@ -85,7 +112,8 @@ def _floats(batch: pa.RecordBatch, layout: Layout, rules: ValueRules, skipped: S
             floats.append(columns.sample_weights(batch[layout.weight], rules))
     if layout.user:
         with _column(layout.user):
-            floats.append(_users(batch[layout.user], rules, partial(skipped.warn, layout.user)).view(np.float32))
+            users = _users(batch[layout.user], rules, partial(skipped.warn, layout.user))
+            floats.append(users.view(np.float32))
     for name, transform in layout.dense:
         with _column(name):
             floats.append(columns.dense(batch[name], transform, rules))
@@ -93,6 +121,7 @@ def _floats(batch: pa.RecordBatch, layout: Layout, rules: ValueRules, skipped: S
 
 
 def _users(column: pa.Array, rules: ValueRules, warn: ids.Warn) -> np.ndarray:
+    """Returns a 32-bit hash of each sample's user, or NO_USER where it is missing."""
     if isinstance(column.type, arrays.LISTS):
         arrays.refuse_type("lists", "a sample has one user")
     bags = columns.bags(ids.normalized(column, rules, warn), "hash", NO_USER)
@@ -110,8 +139,8 @@ def _bags(batch: pa.RecordBatch, column: IdColumn, rules: ValueRules, skipped: S
         ids.check_field(batch.field(column.name), rules)
         values = lists.split(batch[column.name], column.separator, rules)
         warn = partial(skipped.warn, column.name)
-        forms = lists.map_items(values, lambda items: ids.normalized(items, rules, warn))
-        return columns.bags(forms, column.way, column.table_rows, column.max_length, weights)
+        normalized = lists.map_items(values, lambda items: ids.normalized(items, rules, warn))
+        return columns.bags(normalized, column.way, column.table_rows, column.max_length, weights)
 
 
 def _id_weights(column: pa.Array, separator: str | None, rules: ValueRules) -> pa.Array:

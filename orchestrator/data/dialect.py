@@ -1,4 +1,7 @@
-"""Work out from its first lines how a text file is written."""
+"""Detects from its first lines how a text file is written: its compression, encoding, separator, header and so on.
+
+`sniff` is the entry point. It parses the start of the file once for each possible separator, and keeps the best result.
+"""
 
 import codecs
 import csv
@@ -19,14 +22,18 @@ from orchestrator.data.partitions import hint_for_folder_column
 from orchestrator.errors import UserError, suggest
 from orchestrator.job.data import Text
 
-MAX_LINE_BYTES, MAX_COLUMNS = 2**22, 50_000
+MAX_LINE_BYTES = 2**22
+MAX_COLUMNS = 50_000
+#: The columns of Criteo's click logs, which have no header.
 CRITEO = ("label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27)))
-#: Stands in for a separator of several characters.
+#: This replaces a separator of several bytes before parsing, because the parsers take only one.
 UNIT_SEPARATOR = "\x1f"
 #: A number whose digits are grouped in threes, for each decimal mark.
 GROUPED = {".": r"^[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?$", ",": r"^[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?$"}
 
-_SAMPLE_BYTES, _HEADER_WITHIN = 2**18, 100
+_SAMPLE_BYTES = 2**18
+#: The header is looked for in this many rows.
+_HEADER_WITHIN = 100
 #: A sample that is extended because its lines are long keeps no more than this many.
 _LONG_SAMPLE_LINES = 10_000
 _SEPARATORS = ("\t", ";", ",", "::", "|", " ")
@@ -34,7 +41,7 @@ _HIVE_SEPARATOR = "\x01"
 _HIVE_NULL = "\\N"
 _SEPARATOR_ESCAPE = re.compile(r"\\(t|[0-3]?[0-7]{1,2}|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4})")
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
-_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_BYTE_ORDER_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _CRITEO_FEATURES = r"(,(-?\d+(\.0)?)?){13}(,([0-9a-f]{8})?){26}"
 _JSON_DOCUMENT = re.compile(r'\s*(\[\s*\{|\{[ \t]*[\r\n])\s*"')
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
@@ -49,28 +56,31 @@ csv.field_size_limit(2 * MAX_LINE_BYTES)
 
 @dataclass(frozen=True)
 class Dialect:
+    """How one text file is written."""
+
     compression: str | None = None
-    #: None: UTF-8, or Windows' Latin-1 where it is not that.
+    #: None means UTF-8, with Windows-1252 as the fallback for text that is not valid UTF-8.
     encoding: str | None = None
-    #: Whether lines can be found in the raw bytes: not so in UTF-16, or where they end in a bare CR.
+    #: Whether lines can be found by searching the raw bytes for LF. They cannot in UTF-16, or if they end in a bare CR.
     plain_lines: bool = True
     separator: str = ","
-    #: None when the file does not show it.
+    #: The decimal mark, or None if the file does not show it.
     decimal: str | None = "."
-    #: For each field, in the job's spelling if the job names it.
+    #: The name of each field, in the job's spelling if the job uses it.
     names: tuple[str, ...] = ()
     lines_before_data: int = 0
-    #: False: a quote is a character like any other.
+    #: Whether quotes enclose values. If not, a quote is a character like any other.
     quotes: bool = True
     quoted_newlines: bool = False
     #: Whether a quote inside quotes has a backslash before it. None when the file's start does not show it.
     backslash_escapes: bool | None = False
     #: Whether a row may leave out the empty fields at its end.
     short_rows: bool = False
+    #: The texts that stand for a missing value.
     missing: tuple[str, ...] = ()
-    #: Of the file as stored, on average.
+    #: The average size of a line in the file as it is stored, which is after compression.
     line_bytes: float = 1.0
-    #: Of any row of the sample.
+    #: The largest number of fields in any row of the sample.
     most_fields: int = 0
     #: The fields that hold values but have no name in the header, and so are not read. They count from 1.
     unnamed_fields: tuple[int, ...] = ()
@@ -79,6 +89,7 @@ class Dialect:
 
     @property
     def can_split(self) -> bool:
+        """Whether reading can start at any byte, so that several tasks can share the file."""
         return self.plain_lines and not self.compression and not self.quoted_newlines
 
 
@@ -100,6 +111,7 @@ class FileStart:
         compression = next((name for start, name in _COMPRESSIONS.items() if magic.startswith(start)), None)
         stream = decompressed(file, compression)
         raw = stream.read(_SAMPLE_BYTES)
+        # If the lines are very long, read on so that the sample has a few whole ones.
         if len(raw) == _SAMPLE_BYTES and raw.count(b"\n") + raw.count(b"\r") < 4:
             raw += stream.read(3 * MAX_LINE_BYTES)
             if last_end := next(islice(re.finditer(rb"[\r\n]", raw), _LONG_SAMPLE_LINES, None), None):
@@ -112,6 +124,7 @@ def decompressed(file: IO[bytes], compression: str | None) -> IO[bytes]:
 
 
 def as_utf8(raw: bytes, encoding: str | None, path: str) -> bytes:
+    """Convert text to UTF-8. Without an `encoding`, it is read as Windows-1252 if only its ASCII is valid UTF-8."""
     if raw.isascii() and encoding is None:
         return raw
     try:
@@ -121,17 +134,19 @@ def as_utf8(raw: bytes, encoding: str | None, path: str) -> bytes:
             return raw.decode("latin-1").translate(_WINDOWS_LETTERS).encode()
         near = raw[max(error.start - 20, 0) : error.start + 20]
         raise UserError(
-            f"{path} is not all {encoding or 'UTF-8'} text, near {near!r}. Mend it, or set data.text.encoding."
+            f"{path} is not all {encoding or 'UTF-8'} text, near {near!r}. Repair it, or set data.text.encoding."
         ) from None
 
 
+#: The characters in which Windows-1252 differs from Latin-1.
 _WINDOWS_LETTERS = {byte: bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(128, 160)}
 
 
 def rows_of(text: str, separator: str, quotes: bool) -> Iterator[tuple[int, list[str]]]:
-    """Each row's fields, with the number of its last line."""
+    """Parse CSV with Python's parser. Yield the number of each row's last line, and the row's fields."""
     if len(separator.encode()) > 1:
-        text, separator = text.replace(separator, UNIT_SEPARATOR), UNIT_SEPARATOR
+        text = text.replace(separator, UNIT_SEPARATOR)
+        separator = UNIT_SEPARATOR
     lines = io.StringIO(text, newline=None)
     reader = csv.reader(lines, delimiter=separator, quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE)
     return ((reader.line_num, row) for row in reader)
@@ -142,41 +157,39 @@ def sniff(
 ) -> Dialect | None:
     """Return how a file is written, or None if there is nothing in it.
 
-    `numeric` are the columns that may show the decimal mark, and None stands for all.
+    What `settings` state is not guessed. `wanted` are the columns that the file must have. `numeric` are the columns
+    that may show the decimal mark, and None stands for all.
     """
-    encoding, text = _decoded(start.raw, settings.encoding, start.path, start.has_more)
+    encoding, text = _decode_sample(start.raw, settings.encoding, start.path, start.has_more)
     if not text.strip():
         return None
     stored_bytes = len(pa.compress(start.raw, "zstd") if start.compression else start.raw)
-    wide = encoding is not None and "\n".encode(encoding)[-2:] != b"\n"
-    of_lines = Dialect(
+    has_wide_characters = encoding is not None and "\n".encode(encoding)[-2:] != b"\n"
+    common = Dialect(
         compression=start.compression,
         encoding=encoding,
-        plain_lines=not wide and "\n" in text and not re.search("\r[^\n]", text),
+        plain_lines=not has_wide_characters and "\n" in text and not re.search("\r[^\n]", text),
         missing=settings.missing,
     )
     if json_keys := detect_json_lines(text):
         lines = max(text.count("\n"), text.count("\r"), 1)
-        return replace(of_lines, json_keys=json_keys, line_bytes=stored_bytes / lines)
+        return replace(common, json_keys=json_keys, line_bytes=stored_bytes / lines)
 
     reading = _best_reading(text, start.path, settings, wanted, behavior_version)
     columns = zip(reading.names, zip_longest(*reading.data, fillvalue=""), strict=False)
-    voting = (cells for name, cells in columns if numeric is None or name in numeric)
-    # A value with a whole row's separators in it is more likely a stray quote, which must not swallow rows unnoticed.
-    broken = [cell for row in reading.data for cell in row if "\n" in cell]
-    marks = (reading.separator, UNIT_SEPARATOR)
-    multiline = bool(broken) and all(sum(map(cell.count, marks)) < len(reading.names) - 1 for cell in broken)
+    numeric_cells = (cells for name, cells in columns if numeric is None or name in numeric)
+    multiline = reading.has_quoted_newlines
     is_hive = reading.separator == _HIVE_SEPARATOR and behavior_version > 1
     return replace(
-        of_lines,
+        common,
         separator=reading.separator,
-        decimal=settings.decimal or _decimal_mark(voting, reading.separator),
+        decimal=settings.decimal or _decimal_mark(numeric_cells, reading.separator),
         names=reading.names,
         lines_before_data=reading.lines_before_data,
         quotes=settings.quotes,
         quoted_newlines=multiline if settings.quoted_newlines is None else settings.quoted_newlines,
         backslash_escapes=reading.backslash_escapes,
-        short_rows=reading.trimmed if settings.short_rows is None else settings.short_rows,
+        short_rows=reading.has_short_rows if settings.short_rows is None else settings.short_rows,
         missing=(*settings.missing, _HIVE_NULL) if is_hive else settings.missing,
         line_bytes=stored_bytes / max(len(reading.data), 1),
         most_fields=max(map(len, reading.data), default=0),
@@ -215,8 +228,12 @@ def _separators(text: str, stated: str | None, behavior_version: int) -> Sequenc
 
 def _sparse_format(text: str) -> str | None:
     """Return the name of the format if the first lines are a label and then features with colons in them."""
-    lines = (line.partition("#")[0].split() for line in text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN])
-    rows = [words[1:] if re.fullmatch(_NUMBER, words[0]) else words for words in lines if words]
+    rows = []
+    for line in text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN]:
+        words = line.partition("#")[0].split()
+        if words:
+            has_label = re.fullmatch(_NUMBER, words[0])
+            rows.append(words[1:] if has_label else words)
     if max(map(len, rows), default=0) < 2:
         return None
     for name, (_, feature) in _SPARSE_FORMATS.items():
@@ -234,52 +251,73 @@ def _sparse_refusal(path: str, name: str) -> UserError:
     )
 
 
-def _decoded(raw: bytes, encoding: str | None, path: str, more: bool) -> tuple[str | None, str]:
-    """The file's encoding if that is certain, and the sample's whole lines."""
-    encoding = encoding or next((name for mark, name in _MARKS.items() if raw.startswith(mark)), None)
-    for start, guess in ((1, "utf-16-le"), (0, "utf-16-be")):
-        zeros, others = (raw[at:200:2].count(0) for at in (start, 1 - start))
-        if encoding is None and zeros > 0.4 * len(raw[:200]) > 4 * others:
-            encoding = guess
-    try:
-        if encoding:
+def _detect_encoding(raw: bytes) -> str | None:
+    """Recognize UTF-16 and UTF-32 by a byte order mark, and UTF-16 also by a zero in every other byte."""
+    for mark, name in _BYTE_ORDER_MARKS.items():
+        if raw.startswith(mark):
+            return name
+    start = raw[:200]
+    threshold = 0.4 * len(start)
+    even_zeros = start[0::2].count(0)
+    odd_zeros = start[1::2].count(0)
+    if odd_zeros > threshold > 4 * even_zeros:
+        return "utf-16-le"
+    if even_zeros > threshold > 4 * odd_zeros:
+        return "utf-16-be"
+    return None
+
+
+def _decode_sample(raw: bytes, encoding: str | None, path: str, has_more: bool) -> tuple[str | None, str]:
+    """Return the file's encoding, or None if that is not certain, and the whole lines of the sample as text.
+
+    This also refuses the files that are not lines of text.
+    """
+    encoding = encoding or _detect_encoding(raw)
+    if encoding:
+        try:
             text = codecs.getincrementaldecoder(encoding)("replace").decode(raw)
-        else:
-            lines = raw[: max(raw.rfind(b"\n"), raw.rfind(b"\r")) + 1] if more else raw
-            if b"\0" in raw:
-                kind = "a zip archive or a workbook" if raw.startswith(b"PK") else "neither Parquet nor text"
-                raise UserError(
-                    f"{path} is {kind}. Shardwise reads Parquet, and CSV, TSV or JSON Lines, plain or in gzip or zstd."
-                )
-            utf8 = as_utf8(lines, None, path)
-            encoding, text = None if lines.isascii() or utf8 != lines else "utf-8", utf8.decode()
-    except LookupError:
-        raise UserError(f"data.text.encoding: {encoding} is not known. Try utf-8, utf-16, latin-1 or cp1252.") from None
-    text = text[: max(text.rfind("\n"), text.rfind("\r")) + 1] if more else text
+        except LookupError:
+            raise UserError(
+                f"data.text.encoding: {encoding} is not known. Try utf-8, utf-16, latin-1 or cp1252."
+            ) from None
+    else:
+        if b"\0" in raw:
+            kind = "a zip archive or a workbook" if raw.startswith(b"PK") else "neither Parquet nor text"
+            raise UserError(
+                f"{path} is {kind}. Shardwise reads Parquet, and CSV, TSV or JSON Lines, plain or in gzip or zstd."
+            )
+        lines = raw[: max(raw.rfind(b"\n"), raw.rfind(b"\r")) + 1] if has_more else raw
+        utf8 = as_utf8(lines, None, path)
+        text = utf8.decode()
+        if not lines.isascii() and utf8 == lines:
+            encoding = "utf-8"
+    if has_more:
+        text = text[: max(text.rfind("\n"), text.rfind("\r")) + 1]
     if _JSON_DOCUMENT.match((text or raw[:1000].decode(errors="replace")).removeprefix("\ufeff")):
         raise UserError(
             f"{path} is one JSON document. Shardwise reads JSON Lines, with one object on each line: write them with "
             "jq -c '.[]', or with pandas' to_json(orient='records', lines=True)."
         )
-    if (more and not text) or max(map(len, text.splitlines()), default=0) > MAX_LINE_BYTES:
+    if (has_more and not text) or max(map(len, text.splitlines()), default=0) > MAX_LINE_BYTES:
         raise too_long(path)
     return encoding, text.removeprefix("\ufeff")
 
 
 def too_long(place: str) -> UserError:
-    return UserError(f"{place} has a line of over 4 MiB. Is a quote left open, or is it no table at all?")
+    return UserError(f"{place} has a line of over 4 MiB. Is a quote left open, or is the file not a table?")
 
 
 def too_many_columns(path: str, count: int) -> UserError:
     return UserError(f"{path} has {count:,} columns, and the limit is {MAX_COLUMNS:,}.")
 
 
-def _plain(name: str) -> str:
+def _comparable(name: str) -> str:
+    """Return a column's name without the differences that do not matter: case, spaces, quotes and Unicode form."""
     return unicodedata.normalize("NFC", name).strip().strip('"').strip().casefold()
 
 
 class _Reading:
-    """The sample, if its fields are parted by one separator."""
+    """The result of parsing the sample with one candidate separator."""
 
     def __init__(self, text: str, separator: str, settings: Text, wanted: Sequence[str], behavior_version: int) -> None:
         self.separator = separator
@@ -293,45 +331,69 @@ class _Reading:
             for line, row in rows_of(text, separator, settings.quotes)
             if "".join(row).strip()
         ]
+        # `width` is the most common number of fields.
         width, count = Counter(len(row) for _, row in rows).most_common(1)[0] if rows else (0, 0)
-        self.regularity = count / len(rows) if width > 1 else 0.0
-        first = next((number for number, (_, row) in enumerate(rows) if len(row) == width), 0)
-
-        sought = set(map(_plain, wanted))
-        matches = [len(sought & set(map(_plain, row))) for _, row in rows[:_HEADER_WITHIN]]
         widest = max((len(row) for _, row in rows), default=0)
-        top = rows[first][1] if rows else []
-        criteo = _criteo_names(top, widest, wanted, sought)
+        #: The share of the rows that have the most common width, or 0 if the separator does not split them.
+        self.regularity = count / len(rows) if width > 1 else 0.0
+        first_regular = next((number for number, (_, row) in enumerate(rows) if len(row) == width), 0)
+
+        # `matches` has, for each of the first rows, how many of the wanted names it holds.
+        sought = set(map(_comparable, wanted))
+        matches = [len(sought & set(map(_comparable, row))) for _, row in rows[:_HEADER_WITHIN]]
+
+        first_row = rows[first_regular][1] if rows else []
+        criteo = _criteo_names(first_row, widest, wanted, sought)
         if criteo != CRITEO and (any(matches) or settings.names):
             criteo = ()
-        #: Copies of Criteo's files go round with the tabs at the end of each line stripped.
-        self.trimmed = bool(criteo) and all(row[-1] for _, row in rows) and any(len(row) < widest for _, row in rows)
-        default = criteo or tuple(f"c{number}" for number in range(1, width + 1))
-        unnamed = bool(settings.names) or bool(criteo) or (not any(matches) and sought <= set(default))
-        self.has_header = bool(rows) and (not unnamed if settings.header is None else settings.header)
+        #: Some copies of Criteo's files have had the tabs at the end of each line stripped.
+        self.has_short_rows = (
+            bool(criteo) and all(row[-1] for _, row in rows) and any(len(row) < widest for _, row in rows)
+        )
+
+        default_names = criteo or tuple(f"c{number}" for number in range(1, width + 1))
+        wants_default_names = not any(matches) and sought <= set(default_names)
+        seems_headerless = bool(settings.names) or bool(criteo) or wants_default_names
+        expects_header = not seems_headerless if settings.header is None else settings.header
+        self.has_header = bool(rows) and expects_header
         if self.has_header:
-            # The row with the most of the job's names, and of those the first that is as wide as the data.
-            at = (
-                max(range(len(matches)), key=lambda n: (matches[n], len(rows[n][1]) == width))
-                if any(matches)
-                else first
-            )
-            self.lines_before_data, names = rows[at][0], settings.names or tuple(rows[at][1])
-            self.data = [row for _, row in rows[at + 1 :]]
+            header = first_regular
+            if any(matches):
+                # Take the row with the most of the job's names, and of those the first that is as wide as the data.
+                header = max(range(len(matches)), key=lambda number: (matches[number], len(rows[number][1]) == width))
+            self.lines_before_data, header_cells = rows[header]
+            names = settings.names or tuple(header_cells)
+            self.data = [row for _, row in rows[header + 1 :]]
         else:
-            self.lines_before_data, names, self.data = 0, settings.names or default, [row for _, row in rows]
+            self.lines_before_data = 0
+            names = settings.names or default_names
+            self.data = [row for _, row in rows]
+
         if width > len(names) and not any(any(row[len(names) :]) for row in self.data):
-            names += ("",) * (width - len(names))  # a separator at the end of every row
-        spellings = {_plain(name): name for name in wanted if name not in names}
-        self.names = tuple(name if name in wanted else spellings.get(_plain(name), name.strip('"')) for name in names)
+            names += ("",) * (width - len(names))  # Every row ends with a separator.
+        self.names = _in_job_spelling(names, wanted)
+        #: How many of the wanted columns this reading has.
         self.found = len(set(wanted) & set(self.names))
 
     @property
+    def has_quoted_newlines(self) -> bool:
+        """Whether values in the sample hold line breaks.
+
+        A value with a whole row's separators in it is more likely the result of a stray quote. It does not count, so
+        that such a quote raises an error instead of swallowing rows.
+        """
+        multiline_cells = [cell for row in self.data for cell in row if "\n" in cell]
+        separators = [cell.count(self.separator) + cell.count(UNIT_SEPARATOR) for cell in multiline_cells]
+        return bool(separators) and max(separators) < len(self.names) - 1
+
+    @property
     def unnamed_fields(self) -> tuple[int, ...]:
+        """The positions, from 1, of the fields that have no name but hold a value in some row."""
         nameless = (number for number, name in enumerate(self.names) if not name)
         return tuple(number + 1 for number in nameless if any(any(row[number : number + 1]) for row in self.data))
 
     def check(self, path: str, settings: Text, wanted: Sequence[str]) -> None:
+        """Refuse the file unless it has each wanted column exactly once."""
         if len(self.names) > MAX_COLUMNS:
             raise too_many_columns(path, len(self.names))
         counts = Counter(self.names)
@@ -350,10 +412,16 @@ class _Reading:
                 raise UserError(f"{path} has no column {name}. {hint_for_folder_column(path, name) or hint}")
 
 
+def _in_job_spelling(names: tuple[str, ...], wanted: Sequence[str]) -> tuple[str, ...]:
+    """Give a field the job's name for it, if the two are the same in their `_comparable` form."""
+    spellings = {_comparable(name): name for name in wanted if name not in names}
+    return tuple(name if name in wanted else spellings.get(_comparable(name), name.strip('"')) for name in names)
+
+
 def _criteo_names(first_row: list[str], widest: int, wanted: Sequence[str], sought: set[str]) -> tuple[str, ...]:
     """Return the columns of Criteo's headerless format, with or without its label, or nothing for another file.
 
-    `sought` are the wanted names in their `_plain` form.
+    `sought` are the wanted names in their `_comparable` form.
     """
 
     def starts_like(pattern: str, width: int) -> bool:
@@ -365,18 +433,22 @@ def _criteo_names(first_row: list[str], widest: int, wanted: Sequence[str], soug
     by_position = {f"c{number}" for number in range(1, widest + 1)}
     if widest != len(features) or set(wanted) <= by_position:
         return ()
-    names_say_so = sought <= set(map(_plain, features)) and not sought <= by_position
-    return features if names_say_so or starts_like(_CRITEO_FEATURES, widest) else ()
+    wants_criteo_names = sought <= set(map(_comparable, features)) and not sought <= by_position
+    return features if wants_criteo_names or starts_like(_CRITEO_FEATURES, widest) else ()
 
 
 def _decimal_mark(columns: Iterator[Sequence[str]], separator: str) -> str | None:
-    """`1,234` could be either, so only numbers that could not count. Columns of dates or of lists have no say."""
+    """Return the decimal mark that most numbers in these columns use, or None if none of them shows it.
+
+    A number such as `1,234` is valid with either mark, so it does not count. Neither does a column with values that are
+    valid with no mark, such as dates or lists.
+    """
     seen = Counter[str]()
     for cells in columns:
         marked = [cell for cell in cells if re.fullmatch(r"[-+]?[\d.,]*[.,]\d+([eE][-+]?\d+)?", cell)]
-        readings = [[mark for mark in ".," if _is_number(cell, mark)] for cell in marked]
-        if all(readings):
-            seen.update(marks[0] for marks in readings if len(marks) == 1)
+        possible_marks = [[mark for mark in ".," if _is_number(cell, mark)] for cell in marked]
+        if all(possible_marks):
+            seen.update(marks[0] for marks in possible_marks if len(marks) == 1)
     if separator == "," and seen["."]:
         return "."
     return seen.most_common(1)[0][0] if seen else None

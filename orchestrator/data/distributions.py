@@ -1,15 +1,19 @@
-"""Tell whole numbers that are amounts from those that are ids, by how they are distributed."""
+"""Tells for `shardwise init` whether a column of whole numbers holds amounts or ids, by their distribution."""
 
 import numpy as np
 
+#: With no more distinct values than this, a column's distribution says too little.
 FEW_VALUES = 16
-#: A value's click rate is compared with its neighbour's only if both have so many rows.
+#: A value's click rate is compared with its neighbour's only if both have at least this many rows.
 _ROWS_FOR_A_RATE = 20
 _LEAST_PAIRS = 8
 
 
 def look_like_amounts(numbers: np.ndarray, clicks: np.ndarray) -> bool:
-    """Neighbouring amounts are about equally common, thin out towards the top, and have similar click rates."""
+    """Tells whether the numbers are amounts. `clicks` has the label of each, as 0 or 1.
+
+    Neighbouring amounts are about equally common and have similar click rates, and large amounts are rare.
+    """
     values, places, counts = np.unique(numbers, return_inverse=True, return_counts=True)
     if len(values) <= FEW_VALUES or not _is_smooth(numbers, values, counts):
         return False
@@ -17,15 +21,22 @@ def look_like_amounts(numbers: np.ndarray, clicks: np.ndarray) -> bool:
 
 
 def _is_smooth(numbers: np.ndarray, values: np.ndarray, counts: np.ndarray) -> bool:
-    if 2 * len(values) > len(numbers):  # too few values repeat to compare their counts
+    """Tells whether the frequency of a value changes gradually from one value to the next."""
+    if 2 * len(values) > len(numbers):
+        # Too few values repeat to compare their counts, so look for a long upper tail instead.
         median = np.median(numbers)
         return bool(values[-1] - median > 4 * (median - max(values[0], 0)) and median > values[0])
+    # The autocorrelation of the log counts, at a lag of one value, must be over 0.6.
     heights = np.log(counts) - np.log(counts).mean()
     return bool(heights[1:] @ heights[:-1] > 0.6 * (heights @ heights))
 
 
 def _numbered_by_popularity(numbers: np.ndarray, values: np.ndarray) -> bool:
-    """Such ids thin out as counts do. But they end at the number of items, whereas counts peter out."""
+    """Tells whether the numbers are ids that were assigned in order of popularity.
+
+    Large ids of that kind are rare, as large amounts are. But they stop abruptly at the number of items, whereas
+    amounts have a tail that fades out.
+    """
     if not 0 <= values[0] <= 2:
         return False
     rows_by_tenth, edges = np.histogram(numbers, 10)
@@ -35,7 +46,7 @@ def _numbered_by_popularity(numbers: np.ndarray, values: np.ndarray) -> bool:
 
 
 def _rates_jump(counts: np.ndarray, clicks: np.ndarray) -> bool:
-    """Tells whether the click rates of neighbouring values differ by more than chance would have it."""
+    """Tells whether the click rates of neighbouring values differ by more than chance explains."""
     frequent = np.flatnonzero(counts >= _ROWS_FOR_A_RATE)
     pairs = len(frequent) // 2
     rate = clicks.sum() / counts.sum()

@@ -15,12 +15,14 @@ from orchestrator.data.rules import ValueRules
 from orchestrator.data.sources import DataFile, spans_of
 
 _SAMPLE_ROWS = 100_000
-#: So much is read from the start of every file, to learn the types of its columns.
+#: This much is read from the start of every file, to learn the types of its columns.
 _START_BYTES = 2**16
 
 
 @dataclass(frozen=True)
 class SampledColumn:
+    """One column of the sample, with the rules by which its values are read."""
+
     name: str
     values: pa.Array
     rules: ValueRules
@@ -56,11 +58,13 @@ def sampled_pieces(files: Sequence[DataFile], names: Sequence[str] | None) -> li
 
 
 def _kind_of_file(piece: Piece) -> object:
+    """Returns a value that is equal for files with the same columns, types and decimal mark."""
     fields = frozenset((field.name, str(field.type)) for field in piece.batch.schema)
     return fields, piece.dialect and piece.dialect.decimal
 
 
 def joined(pieces: Sequence[Piece], rules: ValueRules) -> Sample:
+    """Concatenates the pieces into one array for each column, and sets aside the columns that no job can read."""
     pieces = [piece for piece in pieces if len(piece.batch)]
     sample = Sample({}, {})
     names = list(dict.fromkeys(name for piece in pieces for name in piece.batch.schema.names))
@@ -84,7 +88,7 @@ def joined(pieces: Sequence[Piece], rules: ValueRules) -> Sample:
 
 
 def _with_absent_keys(piece: Piece, names: Sequence[str]) -> Piece:
-    """A key that some lines of JSON lack is null there."""
+    """Adds a column of nulls to a piece of JSON Lines for each of `names` that its lines lack."""
     if not (piece.dialect and piece.dialect.json_keys):
         return piece
     present = set(piece.batch.schema.names)

@@ -18,6 +18,7 @@ from orchestrator.data.listing import FileInfo, Glob, info_or_none, is_hidden, l
 from orchestrator.data.table_formats import DELTA, Table
 from orchestrator.errors import MissingDataError, ShardwiseError, UserError
 
+#: The fingerprint of a large file reads `_SAMPLE_BYTES` at each of this many evenly spaced places, and at the end.
 _SAMPLES = 16
 _SAMPLE_BYTES = 2**16
 _NETWORK_LIBRARIES = ("botocore", "aiobotocore", "aiohttp")
@@ -61,7 +62,7 @@ def find_files(pattern: str, key: str, behavior_version: int = 2) -> dict[str, F
 
 
 def is_storage_failure(error: Exception) -> bool:
-    """Tell a failure of the storage, which may pass, from a fault in a file's content."""
+    """Tell whether an error comes from the storage, and so may be temporary, rather than from a file's content."""
     return isinstance(error, PermissionError | FileNotFoundError) or bool(getattr(error, "errno", None))
 
 
@@ -84,22 +85,28 @@ def unreadable(path: str, error: Exception) -> ShardwiseError:
         return storage_failure(path, error)
     return UserError(
         f"{path} cannot be read: {str(error).strip().rstrip('.')}.\n"
-        "  Mend the file, or leave it out with a glob such as folder/*.parquet."
+        "  Repair the file, or leave it out with a glob such as folder/*.parquet."
     )
 
 
 def fingerprint(file: IO[bytes], size_bytes: int, whole: bool) -> str:
     """Hash a file's size, and all of its content or evenly spaced parts of it."""
     digest = xxhash.xxh3_128(str(size_bytes).encode())
-    last = max(0, size_bytes - _SAMPLE_BYTES)
-    samples = [last * index // _SAMPLES for index in range(_SAMPLES + 1)]
-    for start in range(0, size_bytes, 2**20) if whole else samples:
+    if whole:
+        read_bytes = 2**20
+        starts = list(range(0, size_bytes, read_bytes))
+    else:
+        read_bytes = _SAMPLE_BYTES
+        last = max(0, size_bytes - read_bytes)
+        starts = [last * index // _SAMPLES for index in range(_SAMPLES + 1)]
+    for start in starts:
         file.seek(start)
-        digest.update(file.read(2**20 if whole else _SAMPLE_BYTES))
+        digest.update(file.read(read_bytes))
     return digest.hexdigest()
 
 
 def _locate(path: str) -> tuple[fsspec.AbstractFileSystem, str]:
+    """Return the file system that a path or URL belongs to, and the path inside it."""
     if "://" not in path:
         return fsspec.filesystem("file"), os.path.abspath(os.path.expanduser(path))
     try:
@@ -125,7 +132,7 @@ class _Folder:
 
     path: str
     pattern: Glob
-    #: The table that it lies in.
+    #: The table (Delta, Iceberg or the like) that the folder lies in, if any.
     table: Table | None
 
 
@@ -167,23 +174,29 @@ class _Search:
         self._add_live_files(folder, Glob.of(glob.escape(name)), table)
         if path not in self._found:
             raise UserError(
-                f"{self._shown(path)} is not a live file of the Delta table {self._shown(table.root)}. "
+                f"{self._full_path(path)} is not a live file of the Delta table {self._full_path(table.root)}. "
                 "Name the table's folder, or copy the file out of it."
             )
 
     def _walk(self, start: _Folder) -> None:
+        """Search a folder and those below it, one level at a time, with the folders of a level in parallel."""
         folders = [start]
         seen: dict[str, str] = {}
         with ThreadPoolExecutor(8) as pool:
             while folders:
-                for folder in folders if self._behavior_version > 1 else ():
-                    first = seen.setdefault(real_path(self._filesystem, folder.path), folder.path)
-                    if first != folder.path:
-                        raise UserError(
-                            f"{folder.path} and {first} are one folder, whose rows would be read twice. "
-                            "Remove the link, or leave it out with a glob."
-                        )
+                if self._behavior_version > 1:
+                    self._refuse_repeats(folders, seen)
                 folders = [inner for subfolders in pool.map(self._visit, folders) for inner in subfolders]
+
+    def _refuse_repeats(self, folders: list[_Folder], seen: dict[str, str]) -> None:
+        """Refuse a folder that a link leads to a second time. `seen` maps each real path to its first name."""
+        for folder in folders:
+            first = seen.setdefault(real_path(self._filesystem, folder.path), folder.path)
+            if first != folder.path:
+                raise UserError(
+                    f"{folder.path} and {first} are one folder, whose rows would be read twice. "
+                    "Remove the link, or leave it out with a glob."
+                )
 
     def _visit(self, folder: _Folder) -> list[_Folder]:
         """Add a folder's files, and return the subfolders to search."""
@@ -208,24 +221,26 @@ class _Search:
         return subfolders
 
     def _follows_log(self, table: Table) -> bool:
+        """Tell whether this table's files are taken from its log, instead of from listing its folders."""
         return table.kind == DELTA and self._behavior_version > 1
 
     def _add(self, path: str, info: FileInfo, table: Table | None) -> None:
         table = table or table_formats.table_of_file(path)
         if table and self._behavior_version > 1:
-            raise Table(table.kind, self._shown(table.root)).refusal()
-        self._found[path] = info | {"path": self._shown(path), "ignored_table": table.kind if table else None}
+            raise Table(table.kind, self._full_path(table.root)).refusal()
+        self._found[path] = info | {"path": self._full_path(path), "ignored_table": table.kind if table else None}
 
     def _add_live_files(self, folder: str, pattern: Glob, table: Table) -> None:
         """Add the files of a Delta table that lie under `folder` and match."""
         root = real_path(self._filesystem, table.root)
         inside = real_path(self._filesystem, folder).removeprefix(root).strip("/")
         prefix = f"{inside}/" if inside else ""
-        for name, info in table_formats.live_delta_files(self._shown(root)).items():
+        for name, info in table_formats.live_delta_files(self._full_path(root)).items():
             below = name.removeprefix(prefix)
             if name.startswith(prefix) and pattern.after(below).is_matched:
                 path = posixpath.join(folder, below)
-                self._found[path] = info | {"path": self._shown(path)}
+                self._found[path] = info | {"path": self._full_path(path)}
 
-    def _shown(self, path: str) -> str:
+    def _full_path(self, path: str) -> str:
+        """Return the path with its protocol, if the user gave one."""
         return self._filesystem.unstrip_protocol(path) if self._is_url else path

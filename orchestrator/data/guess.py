@@ -14,6 +14,7 @@ from orchestrator.data.draft_sample import SampledColumn
 from orchestrator.data.layout import MAX_TABLE_ROWS
 from orchestrator.data.sample import distinct_in_all
 
+#: These two are values of `Guess.why`.
 A_TIME = "a time"
 _UNIQUE = "different in every row"
 
@@ -56,9 +57,12 @@ class DataSet:
 
 @dataclass(frozen=True)
 class Guess:
+    """The role that a column seems to have, with the settings that a drafted job gives it."""
+
     role: Literal["dense", "id", "skip"]
+    #: The reason for skipping the column, such as "constant".
     why: str = ""
-    #: The number of an id column's ids in the whole data set.
+    #: The estimated number of distinct ids in the whole data set.
     distinct: int = 0
     is_list: bool = False
     separator: str | None = None
@@ -79,6 +83,8 @@ def guess(column: SampledColumn, data: DataSet) -> Guess:
 
 
 class _Guesser:
+    """Guesses one column's role from its name, its type and its values."""
+
     def __init__(self, column: SampledColumn, data: DataSet) -> None:
         self._column = column
         self._data = data
@@ -124,7 +130,7 @@ class _Guesser:
         return arrays.numbers(cells.as_numbers(self._values, self._rules), "a number is needed")
 
     def _of_text(self, text: pa.Array, is_unique: bool) -> Guess:
-        """`text` is the cells that are not missing."""
+        """Guesses the role of a column of text. `text` has the cells that are not missing."""
         if _share(text, _DATE) > 0.9:
             return Guess("skip", A_TIME)
         bracketed = arrays.matches(text, r"(?s)^\[.*\]$")
@@ -167,6 +173,7 @@ class _Guesser:
         return self._named_amount or _share(marked, rf"^\d{{3}}{mark}") < 0.95
 
     def _of_numbers(self, by_row: np.ndarray, is_unique: bool) -> Guess:
+        """Guesses the role of a column of numbers. `by_row` has NaN where a value is missing."""
         finite = np.isfinite(by_row)
         numbers = by_row[finite]
         values = np.unique(numbers)
@@ -182,7 +189,7 @@ class _Guesser:
                 return Guess("skip", A_TIME)
             if _is_epoch(values):
                 return Guess("skip", A_TIME, doubt=None if named_time else "time_or_ids")
-        if is_whole and len(numbers) == len(by_row) and self._numbers_the_rows(numbers, is_unique):
+        if is_whole and len(numbers) == len(by_row) and self._is_row_number(numbers, is_unique):
             return Guess("skip", _UNIQUE if len(values) == len(numbers) else "a row number")
         if is_whole and self._named_id:
             return Guess("skip", _UNIQUE) if is_unique else self._as_id()
@@ -193,7 +200,8 @@ class _Guesser:
         found = self._as_dense(by_row) if are_amounts else self._as_id()
         return replace(found, doubt="amounts_or_ids") if len(values) > 2 else found
 
-    def _numbers_the_rows(self, numbers: np.ndarray, is_unique: bool) -> bool:
+    def _is_row_number(self, numbers: np.ndarray, is_unique: bool) -> bool:
+        """Tells whether the column only numbers the rows, as a saved pandas index does."""
         if _ROW_NUMBER_NAME.fullmatch(self._words):
             return True
         steps = np.diff(numbers)
@@ -241,17 +249,20 @@ class _Guesser:
         return _share(words, _FRACTION) > 0.05 and _share(words, cells.NUMBER) > 0.95
 
     def _table(self, rows: np.ndarray) -> Guess:
+        """Returns the guess for an id column whose sampled ids hash to `rows`."""
         if not len(rows):
             return Guess("skip", "empty")
         return Guess("id", distinct=distinct_in_all(rows, self._data.rows / len(self._values)))
 
 
 def _is_epoch(values: np.ndarray) -> bool:
+    """Tells whether the sorted, distinct values look like Unix times."""
     in_range = (_EPOCH_S[0] <= values[0] / 1000**n and values[-1] / 1000**n <= _EPOCH_S[1] for n in range(4))
     return len(values) > distributions.FEW_VALUES and any(in_range)
 
 
 def _separator_in(text: pa.Array, candidates: str) -> str | None:
+    """Returns the first of the candidates that joins the items of a list in over 5% of the cells."""
     for separator in candidates:
         not_prose = rf"{separator}\S|^\d+({separator} \d+)+$"  # in prose a space follows, and then a word
         joint = not_prose if separator in ";," else re.escape(separator)
@@ -261,7 +272,10 @@ def _separator_in(text: pa.Array, candidates: str) -> str | None:
 
 
 def _separator_beside_brackets(text: pa.Array, bracketed: np.ndarray) -> str | None:
-    """Lists in brackets need none, unless other cells hold lists without, or the items are joined in a rare way."""
+    """Returns the separator for a column in which some cells are lists in brackets.
+
+    Such lists need none, unless other cells hold lists without brackets, or the items are joined in an unusual way.
+    """
     others = text.filter(~bracketed)
     if separator := _separator_in(others, "|^;,"):
         return separator
@@ -275,7 +289,7 @@ def _separator_beside_brackets(text: pa.Array, bracketed: np.ndarray) -> str | N
 
 
 def _is_joined_by_spaces(text: pa.Array) -> bool:
-    """This holds for `11 12` and `i11 i12`, and neither for `New York` nor for the postcode `SW1A 1AA`."""
+    """Tells whether the cells are lists such as `11 12` or `i11 i12`, and not text such as `New York` or `SW1A 1AA`."""
     if _share(text, r"\S +\S") <= 0.05 or _share(text, r"[|^;,] | [|^;,]") > 0.05:
         return False
     split = pc.ascii_split_whitespace(text)
@@ -293,4 +307,5 @@ def _may_be_tags(text: pa.Array) -> bool:
 
 
 def _share(text: pa.Array, pattern: str) -> float:
+    """Returns the fraction of the values that match the pattern."""
     return float(arrays.matches(text, pattern).mean()) if len(text) else 0.0

@@ -1,12 +1,19 @@
-"""XXH64 with seed 0, over many short strings at once. A stored format: checkpoints depend on it."""
+"""Computes XXH64 with seed 0 over many short strings at once.
+
+The hash decides each id's row, so checkpoints depend on it and it must not change. The constants and the terms
+(round, lane, stripe) are those of the XXH64 specification.
+"""
 
 import numba
 import numpy as np
 from numba import types
 from numpy import uint64
 
-_P1, _P2, _P3 = uint64(0x9E3779B185EBCA87), uint64(0xC2B2AE3D27D4EB4F), uint64(0x165667B19E3779F9)
-_P4, _P5 = uint64(0x85EBCA77C2B2AE63), uint64(0x27D4EB2F165667C5)
+_P1 = uint64(0x9E3779B185EBCA87)
+_P2 = uint64(0xC2B2AE3D27D4EB4F)
+_P3 = uint64(0x165667B19E3779F9)
+_P4 = uint64(0x85EBCA77C2B2AE63)
+_P5 = uint64(0x27D4EB2F165667C5)
 _inline = numba.njit(inline="always")
 
 
@@ -30,10 +37,16 @@ def _round(state: uint64, lane: uint64) -> uint64:
 
 @numba.njit
 def _stripes(text: np.ndarray, start: int, stop: int) -> uint64:
-    a, b, c, d = _P1 + _P2, _P2, uint64(0), uint64(0) - _P1
+    """Returns the state after all whole 32-byte stripes of a string, which go through four accumulators."""
+    a = _P1 + _P2
+    b = _P2
+    c = uint64(0)
+    d = uint64(0) - _P1
     for at in range(start, stop - 31, 32):
-        a, b = _round(a, _little_endian(text, at, 8)), _round(b, _little_endian(text, at + 8, 8))
-        c, d = _round(c, _little_endian(text, at + 16, 8)), _round(d, _little_endian(text, at + 24, 8))
+        a = _round(a, _little_endian(text, at, 8))
+        b = _round(b, _little_endian(text, at + 8, 8))
+        c = _round(c, _little_endian(text, at + 16, 8))
+        d = _round(d, _little_endian(text, at + 24, 8))
     state = _rotate(a, 1) + _rotate(b, 7) + _rotate(c, 12) + _rotate(d, 18)
     for lane in (a, b, c, d):
         state = (state ^ _round(uint64(0), lane)) * _P1 + _P4
@@ -57,21 +70,25 @@ def _xxh64(text: np.ndarray, start: int, stop: int) -> uint64:
     return state ^ (state >> uint64(32))
 
 
-_BYTES, _OFFSETS, _FLAGS = (types.Array(kind, 1, "C", readonly=True) for kind in (types.uint8, types.int64, types.bool))
+_BYTES = types.Array(types.uint8, 1, "C", readonly=True)
+_OFFSETS = types.Array(types.int64, 1, "C", readonly=True)
+_FLAGS = types.Array(types.bool, 1, "C", readonly=True)
 
 
 @numba.njit(types.uint32[::1](_BYTES, _OFFSETS, _FLAGS, types.uint64), cache=True, nogil=True, error_model="numpy")
 def hashed_rows(text: np.ndarray, offsets: np.ndarray, kept: np.ndarray, table_rows: uint64) -> np.ndarray:
-    """The table row of each `text[offsets[i]:offsets[i + 1]]` that is kept."""
-    rows, count = np.empty(len(kept), np.uint32), 0
+    """Returns the table row of each string `text[offsets[i]:offsets[i + 1]]` for which `kept[i]` is true."""
+    rows = np.empty(len(kept), np.uint32)
+    count = 0
     for index in range(len(kept)):
         rows[count] = _xxh64(text, offsets[index], offsets[index + 1]) % table_rows
-        count += kept[index]
+        count += kept[index]  # The row of a string that is not kept is overwritten by the next one.
     return rows[:count]
 
 
 @numba.njit(types.uint64[::1](_BYTES, _OFFSETS), cache=True, nogil=True)
 def hashes(text: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """Returns the 64-bit hash of each string `text[offsets[i]:offsets[i + 1]]`."""
     found = np.empty(len(offsets) - 1, np.uint64)
     for index in range(len(found)):
         found[index] = _xxh64(text, offsets[index], offsets[index + 1])

@@ -1,4 +1,7 @@
-"""Find out from a sample whether the last tenth of the rows is a fair test of a model that has learned the others."""
+"""Checks for `shardwise init` whether the last tenth of the rows is a fair test of a model trained on the others.
+
+A drafted job holds out that tenth for evaluation, which misleads if the rows are sorted or grouped by some column.
+"""
 
 from collections.abc import Mapping
 
@@ -22,42 +25,49 @@ def holdout_warnings(
     if len(clicks) < _LEAST_ROWS:
         return []
     cut = len(clicks) - round(len(clicks) / 10)
-    times = {name: _direction(_moments(columns[name])) for name in columns if guesses[name].why == A_TIME}
-    in_time_order = 1 in times.values()
-    if times and not in_time_order:
-        way_out = f"Sort the rows by {next(iter(times))}, oldest first, {_OWN_FILE}"
+    time_columns = [name for name in columns if guesses[name].why == A_TIME]
+    time_directions = {name: _direction(_times_as_numbers(columns[name])) for name in time_columns}
+    in_time_order = 1 in time_directions.values()
+    if time_columns and not in_time_order:
+        way_out = f"Sort the rows by {time_columns[0]}, oldest first, {_OWN_FILE}"
     else:
         way_out = f"Shuffle the rows, {_OWN_FILE}"
 
     if problem := _label_problem(clicks, cut):
         return [f"the rows seem to be sorted by the label {label}: {problem}. {way_out}"]
     found = []
-    for name, one in guesses.items():
-        if one.by_row is None:
+    for name, guess in guesses.items():
+        if guess.by_row is None:
             continue
-        if one.role == "id" and _last_ids_are_new(one.by_row, cut):
+        if guess.role == "id" and _last_ids_are_new(guess.by_row, cut):
             problem = f"the last tenth of the rows, which is held out, has next to no {name} that training sees"
             if in_time_order:
                 found.append(f"{problem}. Its table will not help on later data either; consider removing it")
             else:
                 found.append(f"the rows are grouped by {name}, so {problem}. {way_out}")
-        elif one.role == "dense" and not in_time_order and _direction(one.by_row):
+        elif guess.role == "dense" and not in_time_order and _direction(guess.by_row):
             found.append(f"the rows are sorted by {name}, so the held-out last tenth has only its extremes. {way_out}")
-    newest_first = [name for name, direction in times.items() if direction == -1]
+    newest_first = [name for name, direction in time_directions.items() if direction == -1]
     if newest_first and not in_time_order:
         found.append(f"the rows are sorted by {newest_first[0]}, newest first, so the oldest are held out. {way_out}")
     return found
 
 
 def _label_problem(clicks: np.ndarray, cut: int) -> str | None:
+    """Describes how the labels after row `cut` differ from those before it, if they do by more than chance."""
     rate = clicks.mean()
-    for part, rows in ((clicks[cut:], "the last tenth, which is held out,"), (clicks[:cut], "the part to train on")):
-        # A rare label may be absent by chance.
-        if part.min() == part.max() and len(part) * (1 - rate if part[0] else rate) >= 5:
-            return f"{rows} has {'only' if part[0] else 'no'} clicks"
-    error = np.sqrt(rate * (1 - rate) / (len(clicks) - cut))
-    if abs(clicks[cut:].mean() - clicks[:cut].mean()) > max(0.3, 6 * error):
-        return f"the held-out last tenth has {clicks[cut:].mean():.0%} clicks, and the rest {clicks[:cut].mean():.0%}"
+    training = clicks[:cut]
+    held_out = clicks[cut:]
+    for part, subject in ((held_out, "the last tenth, which is held out,"), (training, "the part to train on")):
+        if part.min() != part.max():
+            continue
+        # A rare label may be absent by chance, so at least five rows with it must have been expected.
+        absent_label_rate = 1 - rate if part[0] else rate
+        if len(part) * absent_label_rate >= 5:
+            return f"{subject} has {'only' if part[0] else 'no'} clicks"
+    standard_error = np.sqrt(rate * (1 - rate) / len(held_out))
+    if abs(held_out.mean() - training.mean()) > max(0.3, 6 * standard_error):
+        return f"the held-out last tenth has {held_out.mean():.0%} clicks, and the rest {training.mean():.0%}"
     return None
 
 
@@ -76,8 +86,8 @@ def _last_ids_are_new(by_row: np.ndarray, cut: int) -> bool:
     return bool(np.isin(after, before).mean() < 0.1)
 
 
-def _moments(column: SampledColumn) -> np.ndarray:
-    """Returns numbers that are in the order of a column's times, or none if that order cannot be told."""
+def _times_as_numbers(column: SampledColumn) -> np.ndarray:
+    """Returns numbers that sort as a column's times do, or an empty array if their order cannot be told."""
     try:
         return arrays.numbers(cells.as_numbers(column.values, column.rules), "a number is needed")
     except BadValueError:

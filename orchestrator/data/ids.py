@@ -1,4 +1,6 @@
-"""The one form of an id, whatever format or type it comes in. Stored runs depend on it, so a version never changes.
+"""Normalizes ids, so that an id has one canonical form whatever file format or type it comes in.
+
+Stored runs depend on these rules, so the rules of a `behavior_version` never change.
 
 `normalized` applies the rules and `as_text` gives the bytes that are hashed or looked up. `docs/job-file.md` lists the
 rules of version 2. Version 1 takes text as it is written, except that a cell `260.0` of a text file is `260`.
@@ -22,7 +24,7 @@ from orchestrator.data.rules import ValueRules
 
 NOT_WHOLE = "an id is whole, or text"
 _WRONG_TYPE = "an id is an integer or text"
-#: A float of so many bits holds every integer below 2 to this power.
+#: By a float's width in bits, the power of 2 below which it holds every integer.
 _EXACT_BITS = {16: 11, 32: 24, 64: 53}
 _FLOAT64_DIGITS = 17
 #: Spreadsheets and C's `%g` print six digits of a number.
@@ -48,7 +50,7 @@ def _ignore(warning: str) -> None:
 
 
 def normalized(values: pa.Array, rules: ValueRules, warn: Warn = _ignore) -> pa.Array:
-    """Returns single ids in their one form, as integers or as large_binary. A missing id is null or empty.
+    """Returns single ids in their canonical form, as integers or as large_binary. A missing id is null or empty.
 
     Version 1 leaves other types as they are, for `as_text`. `warn` is told if the ids may have lost digits.
     """
@@ -108,6 +110,7 @@ def _normalized_by_version_1(values: pa.Array, rules: ValueRules, warn: Warn) ->
 
 
 def _without_markers(forms: pa.Array, rules: ValueRules) -> pa.Array:
+    """Makes null the ids that `data.text.missing` lists."""
     if not rules.missing:
         return forms
     markers = _from_text(pa.array(rules.missing, pa.large_binary()), rules.decimal)
@@ -168,6 +171,7 @@ def _from_floats(values: pa.Array) -> pa.Array:
 
 
 def _check_float_width(values: pa.Array, warn: Warn) -> None:
+    """Warns if ids are stored as floats that are too narrow to tell them apart."""
     if not pa.types.is_floating(values.type):
         return
     bits = _EXACT_BITS[values.type.bit_width]
@@ -184,7 +188,7 @@ def _check_float_width(values: pa.Array, warn: Warn) -> None:
 
 
 def _from_text(text: pa.Array, decimal: str | None, warn: Warn = _ignore) -> pa.Array:
-    """Most ids are in their form already, so only those that a scan of the bytes picks out go through `_form`."""
+    """Normalizes text. Most ids are canonical already, so only those that `_scan` picks out go through `_form`."""
     picked = _may_change(text)
     if picked.any() and arrays.has_byte(text, decimal or "."):
         text = _without_zero_fraction(text, decimal or ".")  # the commonest change, which Arrow makes faster
@@ -204,13 +208,14 @@ def _without_zero_fraction(text: pa.Array, mark: str) -> pa.Array:
 
 
 def _each_distinct(values: pa.Array, change: Callable[[bytes], bytes]) -> pa.Array:
+    """Applies a Python function to every value, calling it once for each distinct one."""
     encoded = values.dictionary_encode()
     changed = [change(raw) for raw in encoded.dictionary.to_pylist()]
     return pa.array(changed, pa.large_binary()).take(encoded.indices)
 
 
 def _form(raw: bytes, decimal: str | None) -> bytes:
-    """Returns the form of an id that is given as text. `_scan` must pick out all that this changes."""
+    """Returns the canonical form of an id that is given as text. `_scan` must pick out all that this changes."""
     text = arrays.readable(raw)
     if text is None:
         return raw
@@ -226,6 +231,7 @@ def _form(raw: bytes, decimal: str | None) -> bytes:
 
 
 def _whole_number(text: str, decimal: str | None) -> str | None:
+    """Returns the plain digits of a whole number such as `260.0` or `2.6e2`, or None for any other text."""
     if decimal == ",":
         if _THOUSANDS.fullmatch(text):
             return None
@@ -243,6 +249,7 @@ def _whole_number(text: str, decimal: str | None) -> str | None:
 
 
 def _point_in_time(text: str) -> str | None:
+    """Returns the canonical form of a time or a timestamp, the latter in UTC, or None for any other text."""
     if match := _TIME.fullmatch(text):
         return match[1] + _shortest_fraction(match[2])
     match = _TIMESTAMP.fullmatch(text)
@@ -261,7 +268,10 @@ def _shortest_fraction(fraction: str) -> str:
 
 
 def _check_scientific_notation(text: pa.Array, warn: Warn) -> None:
-    """Spark and Arrow print whole floats in this notation too, but with all their digits, so those get no warning."""
+    """Warns if ids in scientific notation seem to have lost digits.
+
+    Spark and Arrow print whole floats in this notation too, but with all their digits, so those get no warning.
+    """
     if not arrays.has_byte(text, "e") and not arrays.has_byte(text, "E"):
         return
     cells = (raw.decode(errors="replace").strip() for raw in text.unique().to_pylist())
@@ -301,7 +311,7 @@ def _starts_wide_space(first: int, second: int) -> bool:
 
 @numba.njit
 def _only_hex_digits(content: np.ndarray) -> bool:
-    """The compiler makes this loop check many bytes at once, so columns of decimal or hex ids cost next to nothing."""
+    """Tells whether all bytes are 0-9 or a-f. The loop vectorizes, so decimal and hex ids cost almost nothing."""
     other = False
     for at in range(len(content)):
         is_digit = np.uint8(content[at] - ord("0")) < 10

@@ -171,7 +171,9 @@ def _without_markers(values: pa.Array, missing: Sequence[str]) -> pa.Array:
 
 def _with_number_items(values: pa.Array) -> pa.Array:
     """Give a list of numbers a numeric type, so that a list of fractions is not taken for a list of ids."""
-    for kind in (pa.int64(), pa.float64()) if values.type == _LISTS else ():
+    if values.type != _LISTS:
+        return values
+    for kind in (pa.int64(), pa.float64()):
         try:
             return _with_items(values, values.flatten().cast(kind))
         except pa.ArrowInvalid:

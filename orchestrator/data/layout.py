@@ -1,76 +1,91 @@
-"""Which columns a job reads, and how. Equal layouts turn equal files into equal records."""
+"""Describes which columns a job reads, and how it converts them.
+
+Equal layouts turn equal files into equal records. The cache's folder is therefore named after a hash that includes the
+layout's `repr`, so a change to the fields here makes every run decode its data again.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from orchestrator.data.rules import ValueRules
-from orchestrator.job.data import Label, Text
+from orchestrator.job.data import Data, Label, Text
 from orchestrator.job.schema import Job
 
 #: A record keeps an id in 31 bits.
 MAX_TABLE_ROWS = 2**31 - 1
+#: A record has this in place of its user's hash if the user is missing.
 NO_USER = 2**32 - 1
 
 
 @dataclass(frozen=True)
 class IdColumn:
+    """A column of ids or of lists of ids, and the table that it looks up."""
+
     name: str
     table: str
+    #: The table's id mode: `hash`, `index` or `exact`.
     ids: str
     table_rows: int
     max_length: int | None
+    #: The name of the column that has a weight for each id.
     weights: str | None
     separator: str | None
-    #: For exact ids. Without it they are hashed, which does for a sample.
+    #: Maps exact ids to their rows. Without it they are hashed, which is good enough for estimates from a sample.
     vocabulary: Callable[[Any], Any] | None = None
 
     @property
     def way(self) -> str | Callable[[Any], Any]:
-        """As `columns.bags` takes it."""
-        return self.ids if self.ids != "exact" else "hash" if self.vocabulary is None else self.vocabulary
+        """How ids become table rows, in the form that `columns.bags` takes: `hash`, `index` or a vocabulary."""
+        if self.ids != "exact":
+            return self.ids
+        return "hash" if self.vocabulary is None else self.vocabulary
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The parts of a job that decide how its files are decoded."""
+
     labels: tuple[Label, ...]
+    #: The name of the column of sample weights.
     weight: str | None
-    #: Each column with `log1p`, `none`, or `later` for one that is transformed by its statistics.
+    #: The name of each dense column, with the transform that decoding applies: `log1p`, `none` or `later`. A `later`
+    #: column is cached as it is, and `statistics.apply` standardizes or buckets it in each batch.
     dense: tuple[tuple[str, str], ...]
     id_columns: tuple[IdColumn, ...]
     text: Text
     skip_bad_rows: int
     #: The job's `behavior_version`, which selects the rules for reading ids.
     behavior_version: int
-    #: The column whose hash a record carries, for an AUC by user.
+    #: The name of the user column. Each record stores its hash, for the AUC by user.
     user: str | None = None
 
     @staticmethod
     def of(job: Job, vocabularies: Mapping[str, Callable[[Any], Any]] | None = None) -> "Layout":
-        data, tables = job.data, job.tables
-        hows = (str(how) if how in ("log1p", "none") else "later" for how in map(data.transform_of, data.dense))
+        """Returns a job's layout. `vocabularies` has those of its exact tables, by table, once they are built."""
+        data = job.data
         id_columns = tuple(
             IdColumn(
                 name=name,
-                table=c.table,
-                ids=tables[c.table].ids,
-                table_rows=tables[c.table].rows or MAX_TABLE_ROWS,
-                max_length=c.max_length,
-                weights=c.weights,
-                separator=c.separator,
-                vocabulary=(vocabularies or {}).get(c.table),
+                table=column.table,
+                ids=job.tables[column.table].ids,
+                table_rows=job.tables[column.table].rows or MAX_TABLE_ROWS,
+                max_length=column.max_length,
+                weights=column.weights,
+                separator=column.separator,
+                vocabulary=(vocabularies or {}).get(column.table),
             )
-            for name, c in job.columns.items()
+            for name, column in job.columns.items()
         )
         return Layout(
-            data.label,
-            data.weight,
-            tuple(zip(data.dense, hows, strict=True)),
-            id_columns,
-            data.text,
-            data.skip_bad_rows,
-            job.behavior_version,
-            job.evaluation.user_column,
+            labels=data.label,
+            weight=data.weight,
+            dense=tuple((name, _decoding_transform(data, name)) for name in data.dense),
+            id_columns=id_columns,
+            text=data.text,
+            skip_bad_rows=data.skip_bad_rows,
+            behavior_version=job.behavior_version,
+            user=job.evaluation.user_column,
         )
 
     def without_labels(self) -> "Layout":
@@ -86,7 +101,7 @@ class Layout:
 
     @property
     def words(self) -> int:
-        """At the head of a record: labels, the sample's weight, its user, and dense values."""
+        """The number of words before a record's bags: its labels, its weight, its user and its dense values."""
         return len(self.float_columns) + bool(self.user)
 
     @property
@@ -96,9 +111,19 @@ class Layout:
 
     @property
     def columns(self) -> list[str]:
-        bags = (name for column in self.id_columns for name in (column.name, column.weights) if name)
-        return list(dict.fromkeys([*self.float_columns, *bags, *filter(None, [self.user])]))
+        """The name of every column that is read, each once."""
+        names = list(self.float_columns)
+        for column in self.id_columns:
+            names += filter(None, [column.name, column.weights])
+        if self.user:
+            names.append(self.user)
+        return list(dict.fromkeys(names))
 
     @property
     def numeric_columns(self) -> set[str]:
         return {*self.float_columns, *(column.weights for column in self.id_columns if column.weights)}
+
+
+def _decoding_transform(data: Data, column: str) -> str:
+    transform = data.transform_of(column)
+    return str(transform) if transform in ("log1p", "none") else "later"

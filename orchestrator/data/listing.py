@@ -1,6 +1,6 @@
-"""List folders so that a failure is always an error.
+"""Lists folders and matches globs, so that a failure of the storage always raises an error.
 
-fsspec's `find`, `walk`, `glob`, `isdir` and `isfile` take a failure for an absence, so this module uses none of them.
+fsspec's `find`, `walk`, `glob`, `isdir` and `isfile` report a failure as a missing file, so this module avoids them.
 """
 
 import os
@@ -71,7 +71,7 @@ def is_hidden(name: str) -> bool:
 
 @dataclass(frozen=True)
 class Glob:
-    """What is left of a glob at one point of a walk. A folder that matches stands for all files under it."""
+    """The part of a glob that is still to match at some folder. A folder that matches stands for all files under it."""
 
     #: Each alternative holds the parts of the pattern that are still to match. `**` makes more than one.
     alternatives: frozenset[tuple[str, ...]]

@@ -64,9 +64,9 @@ def read_parquet_batches(
 class _ColumnSize:
     """What the metadata tells about the decoded size of one column in one row group."""
 
-    #: Of all rows, without the text that dictionary and delta encoding repeat.
+    #: The size of all rows, without the text that dictionary and delta encoding repeat.
     known_bytes: int = 0
-    #: Of the largest batch and the largest row to allow for, beyond what the average accounts for.
+    #: The sizes of the largest batch and the largest row to allow for, beyond what the average accounts for.
     worst_batch_bytes: int = 0
     worst_row_bytes: int = 0
     #: Whether it holds so many plain strings that a run of long ones could fill the memory.
@@ -74,6 +74,8 @@ class _ColumnSize:
 
 
 class _Reader:
+    """Reads the chosen columns of one Parquet file, a row group at a time."""
+
     def __init__(
         self, stream: IO[bytes], path: str, columns: Sequence[str] | None, max_rows: int, max_bytes: int
     ) -> None:
@@ -128,6 +130,7 @@ class _Reader:
             start = stop
 
     def _decode(self, group: int) -> Iterator[pa.RecordBatch]:
+        """Yield a row group as Arrow decodes it. Columns that could be large are read in *steps* of a few rows."""
         rows = self.metadata.row_group(group).num_rows
         if not rows:
             return
@@ -166,6 +169,7 @@ class _Reader:
                 start += len(part)
 
     def _take_steps(self, steps: Iterator[pa.RecordBatch], most_rows: int) -> pa.RecordBatch:
+        """Join steps into one batch, until it has `most_rows` rows or reaches the limit on bytes."""
         taken = []
         rows = 0
         size_bytes = 0
@@ -262,7 +266,11 @@ def _has_dictionary(chunk: pq.ColumnChunkMetaData) -> bool:
 
 
 def _can_stay_encoded(chunks: dict[int, pq.ColumnChunkMetaData]) -> bool:
-    """Arrow makes no dictionary of delta-encoded strings, and it copies the dictionary for each batch."""
+    """Tell whether a column's strings can be read as a dictionary array.
+
+    Arrow makes no dictionary of delta-encoded strings. It also copies the dictionary for each batch, so that must be
+    small.
+    """
     strings = [chunk for chunk in chunks.values() if chunk.physical_type == "BYTE_ARRAY"]
     if any(name.startswith("DELTA") for chunk in strings for name in chunk.encodings):
         return False

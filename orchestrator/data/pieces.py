@@ -1,4 +1,7 @@
-"""Read any file in bounded pieces that know where their rows came from."""
+"""Reads a file of any format as pieces: Arrow batches of bounded size that can name the place of each row.
+
+`read_pieces` chooses the reader for a file's format. The code after it sees only pieces.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +21,7 @@ from orchestrator.errors import UserError
 
 _PIECE_ROWS = 8192
 _PIECE_BYTES = 2**24
+#: A sample reads from at most this many spans.
 _SAMPLE_PLACES = 32
 #: A sample decodes about this much, over all its places.
 _SAMPLE_BYTES = 2**25
@@ -28,18 +32,24 @@ _CELL_BYTES = 8
 
 @dataclass(frozen=True)
 class Piece:
+    """Some rows of one file, with what is needed to report an error in them."""
+
     batch: pa.RecordBatch
-    #: For each row, the number that `place` knows it by.
+    #: For each row, the number to pass to `place`.
     numbers: np.ndarray
+    #: Returns the file and the line or row for one of `numbers`. It may read the file again, so it is only for errors.
     place: Callable[[int], str]
+    #: How the file is written, if it is text.
     dialect: Dialect | None = None
-    #: Lines that made no row, and what is wrong with the first.
+    #: The number of lines that could not be parsed into a row.
     ragged: int = 0
+    #: Returns the place and the problem of the first such line.
     describe_ragged: Callable[[], str] = str
     #: These columns are text in some files of the data set, and have another type in others.
     mixed_columns: frozenset[str] = frozenset()
 
     def only(self, rows: np.ndarray) -> "Piece":
+        """Return a piece with only the rows at these indexes."""
         return replace(self, batch=self.batch.take(rows), numbers=self.numbers[rows])
 
     def passed_through(self, name: str) -> pa.Array:
@@ -75,7 +85,10 @@ def read_pieces(
 
 
 def sample_pieces(files: Sequence[DataFile], names: Sequence[str] | None, rows: int) -> list[Piece]:
-    """Return about so many rows from all over the data: at each place, evenly spaced ones of those that it reads."""
+    """Return a sample of about `rows` rows from all over the data.
+
+    It reads the start of several evenly spaced spans, and keeps evenly spaced rows of each.
+    """
     spans = spans_of(files, _SAMPLE_BYTES // _SAMPLE_PLACES)
     chosen = np.unique(np.linspace(0, len(spans) - 1, _SAMPLE_PLACES).round().astype(int))
     sample = []
@@ -93,6 +106,7 @@ def sample_pieces(files: Sequence[DataFile], names: Sequence[str] | None, rows: 
 
 
 def _first_pieces(span: Span, names: Sequence[str] | None, most_bytes: int) -> list[Piece]:
+    """Read from the start of a span until about `most_bytes` are decoded."""
     pieces = []
     size_bytes = 0
     try:

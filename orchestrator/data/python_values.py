@@ -48,7 +48,8 @@ def as_batch(rows: Any, names: Sequence[str], numeric: Collection[str], rules: V
         except _ARROW_ERRORS as error:
             raise UserError(f"Column {name} cannot be read: {error}.") from None
     if len({len(values) for values in columns.values()}) > 1:
-        raise UserError(f"The columns differ in length: {', '.join(f'{n} {len(v)}' for n, v in columns.items())}.")
+        lengths = ", ".join(f"{name} {len(values)}" for name, values in columns.items())
+        raise UserError(f"The columns differ in length: {lengths}.")
     return pa.record_batch(columns)
 
 
@@ -117,6 +118,7 @@ def _is_list(value: Any) -> bool:
 
 
 def _written(value: Any, rules: ValueRules, is_id: bool) -> bytes | None:
+    """Returns one value as the text that a file would hold for it, or None if it is missing."""
     if isinstance(value, str):
         return value.encode(errors="surrogatepass")
     if isinstance(value, bytes | bytearray):

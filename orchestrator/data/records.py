@@ -1,11 +1,11 @@
-"""A sample as one run of 32-bit words, so that fetching it from anywhere in the data is one read.
+"""The binary format of the cache. A sample is one record of 32-bit words, so that fetching it takes one read.
 
-A record holds its floats (labels, then dense values), a bag for each id column, then a bag for each
-column of weights. A bag of one word below 2^31 is that word. Any other bag is its length with the top bit
-set, followed by its words.
+A record holds its floats (labels, the sample's weight, its user's hash, then dense values), a bag for each id column,
+and then a bag for each column of id weights. A bag of exactly one word below 2^31 is stored as that word. Any other bag
+is stored as its length with the top bit set, followed by its words.
 
-A file's index has a zero and then 64 bits for each record: where it ends, in words, in the lower half, and its
-checksum in the upper half. Every record is checked as it is read.
+The records of a file are followed by their index: a zero, and then a 64-bit entry for each record. The lower half of an
+entry says where the record ends, in words, and the upper half is its checksum. Every record is checked as it is read.
 """
 
 import numba
@@ -19,17 +19,24 @@ _pread = types.ExternalFunction("pread", types.intp(types.intc, types.uintp, typ
 
 @numba.njit("Tuple((u4[::1], i8[::1]))(u4[:, ::1], i8[:, ::1], u4[::1])", cache=True, nogil=True)
 def pack(floats: np.ndarray, offsets: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Records, and where each ends, from arrays with a row for each column. `offsets` point into `ids`."""
-    columns, samples = len(offsets), offsets.shape[1] - 1
+    """Packs samples into records. Returns the words of all records, and where each record ends in them.
+
+    `floats` and `offsets` have a row for each column, and `offsets` point into `ids`.
+    """
+    columns = len(offsets)
+    samples = offsets.shape[1] - 1
     words = np.empty(samples * (len(floats) + columns) + len(ids), np.uint32)
     ends = np.empty(samples, np.int64)
-    at, one = np.uint64(0), np.uint64(1)  # unsigned, so that no index is checked for counting from the end
+    # The indexes are unsigned, so that Numba leaves out its check for negative ones.
+    at = np.uint64(0)
+    one = np.uint64(1)
     for sample in range(samples):
         for column in range(len(floats)):
             words[at] = floats[column, sample]
             at += one
         for column in range(columns):
-            start, stop = np.uint64(offsets[column, sample]), np.uint64(offsets[column, sample + 1])
+            start = np.uint64(offsets[column, sample])
+            stop = np.uint64(offsets[column, sample + 1])
             if stop - start == one and ids[start] < _LENGTH_FOLLOWS:
                 words[at] = ids[start]
                 at += one
@@ -47,26 +54,29 @@ def pack(floats: np.ndarray, offsets: np.ndarray, ids: np.ndarray) -> tuple[np.n
 def unpack(
     words: np.ndarray, starts: np.ndarray, float_count: int, table_rows: np.ndarray, slots: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The records at `starts` as TorchRec takes them: floats, bag lengths, and ids column after column.
+    """Unpacks the records at `starts` into TorchRec's layout: floats, bag lengths, and ids column after column.
 
-    Lengths are padded with empty bags to `slots` samples. fbgemm trusts the ids, so they are checked here.
+    The lengths are padded with empty bags to `slots` samples. fbgemm does not check the ids that it is given, so each
+    is checked here against its column's entry in `table_rows`.
     """
     columns = len(table_rows)
     floats = np.empty((len(starts), float_count), np.uint32)
     lengths = np.zeros((columns, slots), np.int32)
     cursors = np.zeros(columns + 1, np.int64)
+    # The first pass counts the ids of each column.
     for sample, at in enumerate(starts):
         for column in range(columns):
             head = at + float_count
             if head >= len(words):
                 raise ValueError("a record is cut short")
-            listed = words[head] >= _LENGTH_FOLLOWS
-            length = words[head] - _LENGTH_FOLLOWS if listed else 1
+            has_length = words[head] >= _LENGTH_FOLLOWS
+            length = words[head] - _LENGTH_FOLLOWS if has_length else 1
             lengths[column, sample] = length
             cursors[column + 1] += length
-            at += length + listed
+            at += length + has_length
         if at + float_count > len(words):
             raise ValueError("a record is cut short")
+    # The second pass copies the values. A column's cursor is the place in `ids` for its next bag.
     cursors = np.cumsum(cursors)
     ids = np.empty(cursors[-1], np.int64)
     for sample, at in enumerate(starts):
@@ -75,7 +85,9 @@ def unpack(
         at += float_count
         for column in range(columns):
             at += words[at] >= _LENGTH_FOLLOWS
-            length, cursor, largest = lengths[column, sample], cursors[column], 0
+            length = lengths[column, sample]
+            cursor = cursors[column]
+            largest = 0
             for index in range(length):
                 row = words[np.uint64(at + index)]
                 ids[np.uint64(cursor + index)] = row
@@ -89,7 +101,7 @@ def unpack(
 
 @numba.njit
 def _checksum(words: np.ndarray, start: int, stop: int, row: int) -> np.uint64:
-    """32 bits that depend on a record's words, their order and its row. A weighted sum, since that vectorizes."""
+    """Returns 32 bits that depend on a record's words, their order and its row. It is a weighted sum, to vectorize."""
     total = np.uint64(row + 1) * np.uint64(0xD1B54A32D192ED03)
     for place in range(stop - start):
         weight = np.uint64(0x9E3779B97F4A7C15) + np.uint64(place) * np.uint64(0xAEF17502108EF2DA)
@@ -99,7 +111,10 @@ def _checksum(words: np.ndarray, start: int, stop: int, row: int) -> np.uint64:
 
 @numba.njit("u8[::1](u4[::1], i8[::1], i8, i8)", cache=True, nogil=True)
 def index_entries(words: np.ndarray, ends: np.ndarray, words_before: int, rows_before: int) -> np.ndarray:
-    """The index for what `pack` returned, in a file that has so many words and records already."""
+    """Returns the index entries for the result of `pack`.
+
+    `words_before` and `rows_before` count the words and the records that the file holds already.
+    """
     entries = np.empty(len(ends), np.uint64)
     start = 0
     for number, end in enumerate(ends):
@@ -111,6 +126,7 @@ def index_entries(words: np.ndarray, ends: np.ndarray, words_before: int, rows_b
 
 @numba.njit
 def read_at(descriptor: int, into: np.ndarray, position_bytes: int) -> None:
+    """Fills an array with the bytes at a position of an open file. Raises OSError if the file ends too early."""
     done = 0
     while done < into.nbytes:
         count = _pread(descriptor, into.ctypes.data + np.uintp(done), into.nbytes - done, position_bytes + done)
@@ -121,30 +137,32 @@ def read_at(descriptor: int, into: np.ndarray, position_bytes: int) -> None:
 
 @numba.njit("Tuple((u4[::1], i8[::1]))(i4, i8, i8[::1])", cache=True, nogil=True)
 def fetch(descriptor: int, index_bytes: int, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Read the records of ascending `rows` from a file, and say where each starts in the words returned.
+    """Reads the records of ascending `rows` from a file. Returns their words, and where each record starts in them.
 
-    The file has its index at `index_bytes`. Neighbouring rows share a read. Unlike a memory map, reads
-    keep no pages in the process, and a failing disk raises an error instead of a signal.
+    The file's index begins at byte `index_bytes`. Each run of consecutive rows is fetched with one read. Unlike a
+    memory map, reads keep no pages in the process, and a failing disk raises an error instead of a signal.
     """
     breaks = np.flatnonzero(rows[1:] != rows[:-1] + 1) + 1
     runs = np.concatenate((np.zeros(1, np.int64), breaks, np.full(1, len(rows))))
     if index_bytes < 0:
         raise ValueError("it is cut short")
+    # A run of n rows needs n + 1 index entries, because the entry before its first row says where it starts.
     entries = np.empty(len(rows) + len(runs) - 1, np.uint64)
     for run in range(len(runs) - 1):
         read_at(descriptor, entries[runs[run] + run : runs[run + 1] + run + 1], index_bytes + 8 * rows[runs[run]])
     bounds = (entries & _LOWER_HALF).astype(np.int64)
     total = 0
     for run in range(len(runs) - 1):
-        own = bounds[runs[run] + run : runs[run + 1] + run + 1]
-        if 4 * own[-1] > index_bytes or (own[1:] < own[:-1]).any():
+        run_bounds = bounds[runs[run] + run : runs[run + 1] + run + 1]
+        if 4 * run_bounds[-1] > index_bytes or (run_bounds[1:] < run_bounds[:-1]).any():
             raise ValueError("its index is out of order")
-        total += own[-1] - own[0]
-    words, starts = np.empty(total, np.uint32), np.empty(len(rows), np.int64)
+        total += run_bounds[-1] - run_bounds[0]
+    words = np.empty(total, np.uint32)
+    starts = np.empty(len(rows), np.int64)
     at = 0
     for run in range(len(runs) - 1):
-        own = bounds[runs[run] + run : runs[run + 1] + run + 1]
-        read_at(descriptor, words[at : at + own[-1] - own[0]], 4 * own[0])
+        run_bounds = bounds[runs[run] + run : runs[run + 1] + run + 1]
+        read_at(descriptor, words[at : at + run_bounds[-1] - run_bounds[0]], 4 * run_bounds[0])
         for number in range(runs[run], runs[run + 1]):
             stop = at + bounds[number + run + 1] - bounds[number + run]
             if _checksum(words, at, stop, rows[number]) != entries[number + run + 1] >> np.uint64(32):

@@ -1,10 +1,11 @@
-"""What a sample of the training data says about each table's load."""
+"""Estimates for the planner, from a sample of the training data, the size of each table and the load on it."""
 
 import math
 from dataclasses import replace
 
 import numpy as np
 
+from orchestrator.data.columns import Bags
 from orchestrator.data.decode import Skipped, decode
 from orchestrator.data.order import SampleOrder
 from orchestrator.data.pieces import sample_pieces
@@ -12,70 +13,118 @@ from orchestrator.data.sources import Sources, estimated_rows
 from orchestrator.job.schema import Job
 from planner.specs import TableSpec, Workload
 
-_ROWS = 2**15
+_SAMPLE_ROWS = 2**15
+#: The skew of a table is measured as the share of its lookups in each of this many equal ranges of rows.
 _LOAD_RANGES = 64
+#: The most that all workers together fetch from the cache at once.
 _READ_AHEAD_BYTES = 2**25
 
 
 def with_estimated_rows(job: Job, train: Sources) -> Job:
-    """Sizes for the exact tables that leave theirs out, for until their ids have been counted."""
+    """Returns the job with an estimated size for each exact table that has no `rows`.
+
+    The estimates serve until the ids have been counted.
+    """
     if all(table.rows for table in job.tables.values()):
         return job
-    layout, skipped = train.layout, Skipped(train.layout.skip_bad_rows)
-    pieces = [decode(piece, layout, skipped)[1] for piece in sample_pieces(train.files, layout.columns, _ROWS)]
-    scale = estimated_rows(train.files) / max(sum(len(piece[0].offsets) - 1 for piece in pieces), 1)
+    layout = train.layout
+    pieces = _sample_bags(train)
+    scale = estimated_rows(train.files) / max(_count_samples(pieces), 1)
     seen = {table: [np.empty(0, np.uint32)] for table in layout.exact_tables}
-    for column, bags in ((column, piece[n]) for piece in pieces for n, column in enumerate(layout.id_columns)):
-        seen.get(column.table, []).append(bags.rows)
+    for piece in pieces:
+        for column, bags in zip(layout.id_columns, piece, strict=True):
+            if column.table in seen:
+                seen[column.table].append(bags.rows)
+    # One more row is shared by all unknown ids.
     return job.with_rows({table: 1 + distinct_in_all(np.concatenate(rows), scale) for table, rows in seen.items()})
 
 
 def distinct_in_all(sample: np.ndarray, scale: float) -> int:
-    """In data `scale` times as large as the sample. Distinct ids grow as a power of the ids drawn."""
-    half, whole = (max(len(np.unique(some)), 1) for some in (sample[::2], sample))
-    return round(whole * max(scale, 1) ** min(math.log2(whole / half), 1))
+    """Estimates the number of distinct ids in data that is `scale` times as large as the sample.
+
+    The number of distinct ids grows as a power of the number of ids drawn. The exponent comes from comparing half of
+    the sample with all of it.
+    """
+    in_half = _count_distinct(sample[::2])
+    in_whole = _count_distinct(sample)
+    growth = min(math.log2(in_whole / in_half), 1)
+    return round(in_whole * max(scale, 1) ** growth)
 
 
 def measured(workload: Workload, job: Job, train: Sources) -> Workload:
-    """`workload` with ids a sample, distinct rows a batch and skew from the data. The same data gives the same."""
-    layout, skipped = train.layout, Skipped(train.layout.skip_bad_rows)
-    pieces = [decode(piece, layout, skipped)[1] for piece in sample_pieces(train.files, layout.columns, _ROWS)]
-    if not (samples := sum(len(piece[0].offsets) - 1 for piece in pieces)):
+    """Returns `workload` with each table's ids per sample, distinct rows per batch and skew measured from the data.
+
+    The same data always gives the same result.
+    """
+    pieces = _sample_bags(train)
+    samples = _count_samples(pieces)
+    if not samples:
         return workload
-    # A random place for each sample, so that the first ones make a batch as shuffling would.
-    places = np.random.default_rng(0).permutation(samples) if job.data.shuffle else np.arange(samples)
-    numbers = {column: number for number, column in enumerate(job.columns)}
+    # Each sample gets a random position, so that the first positions form a batch like one that shuffling would give.
+    positions = np.random.default_rng(0).permutation(samples) if job.data.shuffle else np.arange(samples)
+    column_numbers = {column: number for number, column in enumerate(job.columns)}
     tables = []
     for table in workload.tables:
-        columns = [[piece[numbers[column]] for piece in pieces] for column in job.columns_of(table.name)]
-        rows = np.concatenate([bags.rows for column in columns for bags in column]).astype(np.int64)
-        owners = np.concatenate([np.repeat(places, np.concatenate([np.diff(b.offsets) for b in c])) for c in columns])
+        row_parts = []
+        position_parts = []
+        for column in job.columns_of(table.name):
+            column_bags = [piece[column_numbers[column]] for piece in pieces]
+            lengths = np.concatenate([np.diff(bags.offsets) for bags in column_bags])
+            row_parts += [bags.rows for bags in column_bags]
+            position_parts.append(np.repeat(positions, lengths))
+        rows = np.concatenate(row_parts).astype(np.int64)
         stated = job.tables[table.name].ids_per_sample
-        tables.append(_with_load(table, rows, owners, samples, workload.global_batch, stated))
+        tables.append(_with_load(table, rows, np.concatenate(position_parts), samples, workload.global_batch, stated))
     workload = replace(workload, tables=tuple(tables))
     return replace(workload, read_ahead_steps=read_ahead_steps(workload, estimated_rows(train.files)))
 
 
+def read_ahead_steps(workload: Workload, rows: int) -> int:
+    """Returns how many steps' records to fetch at once, for a data set of `rows` rows.
+
+    This is the run length of `SampleOrder`, since one read serves that many steps, unless they take too much memory.
+    """
+    words = workload.input_floats + sum(table.ids_per_sample + table.bags_per_sample for table in workload.tables)
+    fitting_steps = int(_READ_AHEAD_BYTES // (4 * workload.global_batch * words))
+    return max(1, min(SampleOrder(range(rows), workload.global_batch).run_length, fitting_steps))
+
+
+def _sample_bags(train: Sources) -> list[list[Bags]]:
+    """Decodes a sample of the data. Returns, for each piece of it, the bags of each id column."""
+    layout = train.layout
+    skipped = Skipped(layout.skip_bad_rows)
+    return [decode(piece, layout, skipped)[1] for piece in sample_pieces(train.files, layout.columns, _SAMPLE_ROWS)]
+
+
+def _count_samples(pieces: list[list[Bags]]) -> int:
+    return sum(len(piece[0].offsets) - 1 for piece in pieces)
+
+
+def _count_distinct(values: np.ndarray) -> int:
+    """Returns the number of distinct values, but at least 1."""
+    return max(len(np.unique(values)), 1)
+
+
 def _with_load(
-    table: TableSpec, rows: np.ndarray, owners: np.ndarray, samples: int, batch: int, stated: float | None
+    table: TableSpec, rows: np.ndarray, positions: np.ndarray, samples: int, batch: int, stated: float | None
 ) -> TableSpec:
+    """Returns the table with the load that `samples` samples put on it, scaled to a batch of `batch`.
+
+    `rows` has the table row of each lookup, and `positions` has the position of the sample that made it. `stated` is
+    the job's own `ids_per_sample`, which takes precedence over the measured one.
+    """
     ids_per_sample = len(rows) / samples if stated is None else stated
     if not len(rows):
         return replace(table, ids_per_sample=ids_per_sample)
     seen = min(batch, samples)
-    half, whole = (max(len(np.unique(rows[owners < count])), 1) for count in (seen // 2, seen))
-    # Distinct ids grow as a power of the ids drawn, which carries a small sample to a large batch.
-    drawn = batch * ids_per_sample / (seen * len(rows) / samples)
-    growth = min(math.log2(whole / half), 1)
-    distinct = min(whole * drawn**growth, table.rows, batch * ids_per_sample)
+    in_half = _count_distinct(rows[positions < seen // 2])
+    in_whole = _count_distinct(rows[positions < seen])
+    # The number of distinct ids grows as a power of the ids drawn, which extrapolates a small sample to a large batch.
+    scale = batch * ids_per_sample / (seen * len(rows) / samples)
+    growth = min(math.log2(in_whole / in_half), 1)
+    distinct = min(in_whole * scale**growth, table.rows, batch * ids_per_sample)
     ranges = min(_LOAD_RANGES, table.rows)
     load = np.bincount(rows * ranges // table.rows, minlength=ranges) / len(rows)
     return replace(
         table, ids_per_sample=ids_per_sample, distinct_per_batch=distinct, load=tuple(load.tolist()), growth=growth
     )
-
-
-def read_ahead_steps(workload: Workload, rows: int) -> int:
-    values = workload.input_floats + sum(table.ids_per_sample + table.bags_per_sample for table in workload.tables)
-    fitting_steps = int(_READ_AHEAD_BYTES // (4 * workload.global_batch * values))
-    return max(1, min(SampleOrder(range(rows), workload.global_batch).run_length, fitting_steps))

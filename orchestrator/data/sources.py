@@ -1,4 +1,7 @@
-"""A data set's files, and the stripes in which they are decoded."""
+"""Describes the files of a data set, and divides them into the stripes that tasks decode.
+
+`_describe_file` is where a file's format is recognized, and `pieces.read_pieces` is where its reader is chosen.
+"""
 
 import json
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -27,7 +30,7 @@ CACHE_FOLDER = "cache"
 CACHE_VERSION = 2
 #: A data set up to this size is fingerprinted whole, and a larger one by samples of each file.
 _WHOLE_BYTES = 2**30
-#: The least and the most that is decoded as one task.
+#: The lower and the upper bound on the size that a stripe aims for.
 STRIPE_BYTES = 2**23, 2**28
 
 #: A function with the signature of `dialect.sniff`.
@@ -36,27 +39,31 @@ Sniff = Callable[[FileStart, Text, Sequence[str], Collection[str] | None, int], 
 
 @dataclass(frozen=True)
 class DataFile:
+    """What is known about one file before its rows are read."""
+
     path: str
-    #: Relative to the data set's folder, so that the data may move.
+    #: The path relative to the data set's folder, which stays the same if the data moves.
     name: str
     bytes: int
+    #: A hash of the file's content, or of samples of it if the data set is large.
     fingerprint: str
-    #: Changes whenever the content may have, also where a sampled fingerprint would miss it.
+    #: This changes whenever the content may have changed, even where a sampled fingerprint would miss it.
     revision: str
-    #: None for Parquet, which has row groups instead: the rows and the bytes of each.
+    #: How a text file is written, or None for Parquet.
     dialect: Dialect | None
+    #: The number of rows and of bytes in each row group of a Parquet file.
     groups: tuple[tuple[int, int], ...] = ()
     #: The columns that have one value in the whole file and are not read from it: its partition values, and null
     #: for the columns that a Delta table gained after the file was written.
     constants: Mapping[str, pa.Scalar] = field(default_factory=dict, hash=False)
     #: These columns are text in some files of the data set, and have another type in others.
     mixed_columns: frozenset[str] = frozenset()
-    #: The table format whose log is not followed, as under behavior version 1.
+    #: The format of the table that the file belongs to, if its log is ignored, as it is under behavior version 1.
     ignored_table: str | None = None
 
     @property
     def rows(self) -> int | None:
-        """A text file's are known only once it has been read."""
+        """The number of rows, or None for a text file, whose rows are known only once it has been read."""
         return None if self.dialect else sum(rows for rows, _ in self.groups)
 
 
@@ -65,17 +72,19 @@ class Span:
     """One row group of a Parquet file, or the lines of a text file that begin in a range of bytes."""
 
     file: DataFile
+    #: The number of the row group, or the first byte.
     start: int
-    #: None: to the end.
+    #: None means the end of the file.
     stop: int | None
     bytes: int
 
 
 def spans_of(files: Sequence[DataFile], most_bytes: int) -> list[Span]:
+    """Cut files into spans: Parquet by row group, and text into ranges of `most_bytes` if it can be split."""
     spans = []
     for file in files:
         if file.dialect is None:
-            spans += [Span(file, n, n + 1, size) for n, (rows, size) in enumerate(file.groups) if rows]
+            spans += [Span(file, group, group + 1, size) for group, (rows, size) in enumerate(file.groups) if rows]
         elif file.dialect.can_split:
             starts = range(0, file.bytes, most_bytes)
             spans += [Span(file, at, at + most_bytes, min(most_bytes, file.bytes - at)) for at in starts]
@@ -85,7 +94,14 @@ def spans_of(files: Sequence[DataFile], most_bytes: int) -> list[Span]:
 
 
 def estimated_rows(files: Sequence[DataFile]) -> int:
-    return sum(round(file.bytes / file.dialect.line_bytes) if file.dialect else file.rows or 0 for file in files)
+    """Return the number of rows in the files. For text files it is estimated from the length of their first lines."""
+    total = 0
+    for file in files:
+        if file.dialect:
+            total += round(file.bytes / file.dialect.line_bytes)
+        else:
+            total += file.rows or 0
+    return total
 
 
 def unnamed_fields(files: Sequence[DataFile]) -> list[int]:
@@ -95,14 +111,22 @@ def unnamed_fields(files: Sequence[DataFile]) -> list[int]:
 
 @dataclass(frozen=True)
 class Sources:
+    """The files of one data set, with the layout by which they are decoded."""
+
+    #: What messages call the data set, such as `data.train`.
     key: str
     files: tuple[DataFile, ...]
     layout: Layout
 
     @cached_property
     def stripes(self) -> list[tuple[Span, ...]]:
-        """Enough to keep many workers busy, and few enough to keep the cache's files large."""
-        target_bytes = min(max(sum(file.bytes for file in self.files) // 64, STRIPE_BYTES[0]), STRIPE_BYTES[1])
+        """The groups of consecutive spans that are each decoded by one task.
+
+        The aim is 64 stripes: enough to keep many workers busy, and few enough to keep the cache's files large.
+        """
+        least_bytes, most_bytes = STRIPE_BYTES
+        total_bytes = sum(file.bytes for file in self.files)
+        target_bytes = min(max(total_bytes // 64, least_bytes), most_bytes)
         stripes: list[list[Span]] = []
         size_bytes = target_bytes
         for span in spans_of(self.files, target_bytes):
@@ -115,13 +139,14 @@ class Sources:
 
     @cached_property
     def cache_folder(self) -> str:
-        """Named after all that the records depend on, so that a stale cache is never read."""
+        """The cache's folder. Its name is a hash of all that the records depend on, so a stale cache is never read."""
         files = [(file.name, file.revision, file.constants) for file in self.files]
         source = repr((self.layout, files)).encode()
         return f"{CACHE_FOLDER}/v{CACHE_VERSION}-{xxhash.xxh3_64_hexdigest(source)}"
 
 
 def open_sources(job: Job, role: Literal["train", "eval"]) -> Sources:
+    """Find and describe the files of a job's `data.train` or `data.eval`."""
     layout = Layout.of(job)
     key = f"data.{role}"
     pattern = getattr(job.data, role)
@@ -155,40 +180,11 @@ def survey(
     whole = sum(info["size"] for info in found.values()) <= _WHOLE_BYTES
     partitions = {name: info.get("partition", partition_of(name)) for name, info in found.items()}
 
+    def sniff_text(start: FileStart, in_file: Sequence[str]) -> Dialect | None:
+        return sniff(start, text, in_file, numeric, behavior_version)
+
     def describe(name: str, info: FileInfo) -> tuple[DataFile, pa.Schema | None]:
-        path = info["path"]
-        in_file = [column for column in wanted if column not in partitions[name]]
-        dialect = None
-        schema = None
-        groups: tuple[tuple[int, int], ...] = ()
-        later_columns = []
-        try:
-            with open_file(path) as file:
-                digest = fingerprint(file, info["size"], whole)
-                file.seek(0)
-                if file.read(4) == b"PAR1" or (name.endswith(".parquet") and info["size"] > 0):
-                    parquet = pq.ParquetFile(file)
-                    schema = parquet.schema_arrow
-                    stored = {*schema.names, *partitions[name]}
-                    later_columns = [column for column in info.get("table_columns", ()) if column not in stored]
-                    groups = _row_groups(parquet, path, [column for column in in_file if column not in later_columns])
-                else:
-                    dialect = sniff(FileStart.read(file, path), text, in_file, numeric, behavior_version)
-        except (pa.ArrowException, OSError) as error:
-            raise unreadable(path, error) from None
-        changed = "" if whole else info.get("mtime") or info.get("ETag")
-        described = DataFile(
-            path=path,
-            name=name,
-            bytes=info["size"],
-            fingerprint=digest,
-            revision=f"{digest}{changed}",
-            dialect=dialect,
-            groups=groups,
-            constants=dict.fromkeys(later_columns, pa.scalar(None)),
-            ignored_table=info.get("ignored_table"),
-        )
-        return described, schema
+        return _describe_file(name, info, wanted, partitions[name], whole, sniff_text)
 
     with ThreadPoolExecutor(8) as pool:
         described = [(file, schema) for file, schema in pool.map(describe, found, found.values()) if file.rows != 0]
@@ -200,7 +196,56 @@ def survey(
     return tuple(replace(file, mixed_columns=mixed) for file in files)
 
 
+def _describe_file(
+    name: str,
+    info: FileInfo,
+    wanted: Sequence[str],
+    partition_columns: Collection[str],
+    hash_whole: bool,
+    sniff_text: Callable[[FileStart, Sequence[str]], Dialect | None],
+) -> tuple[DataFile, pa.Schema | None]:
+    """Recognize one file's format, and check that it has the wanted columns that its folder names do not give.
+
+    Returns the file, and its schema if the format has one. Whatever is not Parquet is taken for text.
+    """
+    path = info["path"]
+    in_file = [column for column in wanted if column not in partition_columns]
+    dialect = None
+    schema = None
+    groups: tuple[tuple[int, int], ...] = ()
+    later_columns = []
+    try:
+        with open_file(path) as file:
+            digest = fingerprint(file, info["size"], hash_whole)
+            file.seek(0)
+            if file.read(4) == b"PAR1" or (name.endswith(".parquet") and info["size"] > 0):
+                parquet = pq.ParquetFile(file)
+                schema = parquet.schema_arrow
+                stored = {*schema.names, *partition_columns}
+                # A Delta table may have gained columns after this file was written.
+                later_columns = [column for column in info.get("table_columns", ()) if column not in stored]
+                groups = _row_groups(parquet, path, [column for column in in_file if column not in later_columns])
+            else:
+                dialect = sniff_text(FileStart.read(file, path), in_file)
+    except (pa.ArrowException, OSError) as error:
+        raise unreadable(path, error) from None
+    changed = "" if hash_whole else info.get("mtime") or info.get("ETag")
+    described = DataFile(
+        path=path,
+        name=name,
+        bytes=info["size"],
+        fingerprint=digest,
+        revision=f"{digest}{changed}",
+        dialect=dialect,
+        groups=groups,
+        constants=dict.fromkeys(later_columns, pa.scalar(None)),
+        ignored_table=info.get("ignored_table"),
+    )
+    return described, schema
+
+
 def _row_groups(parquet: pq.ParquetFile, path: str, wanted: Sequence[str]) -> tuple[tuple[int, int], ...]:
+    """Check a Parquet file's columns, and return the number of rows and of bytes in each row group."""
     present = parquet.schema_arrow.names
     known = set(present)
     if len(present) > MAX_COLUMNS:
@@ -259,7 +304,9 @@ def _check_json_keys(files: Sequence[DataFile], wanted: Sequence[str], place: st
 
 def _absent_keys(path: str, dialect: Dialect, keys: list[str]) -> list[str]:
     """Read a file of JSON Lines only as far as it takes to find these keys, and return those that it lacks."""
-    for block in read_blocks(path, dialect, 0, None) if keys else ():
+    if not keys:
+        return keys
+    for block in read_blocks(path, dialect, 0, None):
         spellings = [json.dumps(key, ensure_ascii=escaped).encode() for key in keys for escaped in (False, True)]
         if any(spelling in block.content for spelling in spellings):
             present = set(keys_of(parse_lines(block.content.decode()).objects))
@@ -284,8 +331,10 @@ def _mixed_columns(
                 kind = plain_type(schema.field(name).type)
             elif json_keys and name in json_keys.lists:
                 kind = pa.large_list(pa.large_string())
+            elif json_keys and name not in json_keys.names:
+                kind = pa.null()
             else:
-                kind = pa.null() if json_keys and name not in json_keys.names else pa.large_string()
+                kind = pa.large_string()
             if kind in (pa.string(), pa.large_string()):
                 if schema is None or name in file.constants:
                     text.add(name)

@@ -1,4 +1,4 @@
-"""Dense columns that are standardized or bucketed: their statistics, and applying them."""
+"""Measures the statistics of the dense columns that are standardized or bucketed, and applies them to batches."""
 
 import numpy as np
 
@@ -8,31 +8,55 @@ from orchestrator.data.dataset import Split, Statistics
 from orchestrator.job.data import Buckets, Data
 from orchestrator.store import Store
 
-_ROWS, _AT_ONCE = 2**17, 2**12
+#: The statistics come from at most this many rows.
+_SAMPLE_ROWS = 2**17
+_ROWS_PER_FETCH = 2**12
 
 
 def needed(data: Data) -> bool:
+    """Tells whether any dense column has a transform that needs statistics."""
     return any(data.transform_of(name) not in ("log1p", "none") for name in data.dense)
 
 
 def measure(store: Store, train: Split, data: Data) -> Statistics:
-    """From evenly spaced training rows, so that they depend neither on the files nor on who decoded them."""
-    reader, count = CacheReader(store, train.dataset), train.dataset.layout.words
-    rows = np.arange(train.rows.start, train.rows.stop, -(-len(train.rows) // _ROWS))
-    batches = (reader.fetch(rows[at : at + _AT_ONCE]) for at in range(0, len(rows), _AT_ONCE))
-    floats = [records.unpack(words, starts, count, np.empty(0, np.int64), 0)[0] for words, starts in batches]
+    """Computes the statistics from evenly spaced training rows.
+
+    The result therefore depends neither on how the rows are divided into files, nor on which worker decoded them.
+    """
+    floats = _sample_floats(store, train)
+    dense_columns = floats.T[-len(data.dense) :]
     found: dict[str, tuple[float, ...]] = {}
-    for name, column in zip(data.dense, np.concatenate(floats).view(np.float32).T[-len(data.dense) :], strict=True):
-        how, values = data.transform_of(name), column[~np.isnan(column)].astype(np.float64)
-        values = values if len(values) else np.zeros(1)
-        if how == "standardize":
+    for name, column in zip(data.dense, dense_columns, strict=True):
+        transform = data.transform_of(name)
+        values = column[~np.isnan(column)].astype(np.float64)
+        if not len(values):
+            values = np.zeros(1)
+        if transform == "standardize":
             found[name] = float(values.mean()), float(values.std()) or 1.0
-        elif isinstance(how, Buckets):
-            found[name] = how.buckets if isinstance(how.buckets, tuple) else _bucket_edges(values, how.count)
+        elif isinstance(transform, Buckets):
+            if isinstance(transform.buckets, tuple):
+                found[name] = transform.buckets
+            else:
+                found[name] = _bucket_edges(values, transform.count)
     return found
 
 
+def _sample_floats(store: Store, train: Split) -> np.ndarray:
+    """Returns the floats of evenly spaced records, with a row for each record."""
+    reader = CacheReader(store, train.dataset)
+    stride = -(-len(train.rows) // _SAMPLE_ROWS)
+    rows = np.arange(train.rows.start, train.rows.stop, stride)
+    no_id_columns = np.empty(0, np.int64)
+    parts = []
+    for first in range(0, len(rows), _ROWS_PER_FETCH):
+        words, starts = reader.fetch(rows[first : first + _ROWS_PER_FETCH])
+        float_bits, _, _ = records.unpack(words, starts, train.dataset.layout.words, no_id_columns, 0)
+        parts.append(float_bits)
+    return np.concatenate(parts).view(np.float32)
+
+
 def _bucket_edges(values: np.ndarray, count: int) -> tuple[float, ...]:
+    """Returns the boundaries between `count` buckets that hold about equally many of the values."""
     edges = np.quantile(values, np.arange(1, count) / count, method="higher")
     above_least = values[values > values.min()]
     if len(above_least) and (edges == values.min()).all():
@@ -42,13 +66,18 @@ def _bucket_edges(values: np.ndarray, count: int) -> tuple[float, ...]:
 
 
 def apply(dense: np.ndarray, data: Data, statistics: Statistics) -> np.ndarray:
-    """A missing value is 0 after standardizing, and is in no bucket."""
+    """Returns a copy of `dense` with its columns standardized, or replaced by one-hot columns for their buckets.
+
+    A missing value is 0 after standardizing, and is in no bucket.
+    """
     if not statistics:
         return dense.copy()
     parts = []
     for name, column in zip(data.dense, dense.T[:, :, None], strict=True):
         if data.transform_of(name) == "standardize":
-            column = np.nan_to_num((column.astype(np.float64) - statistics[name][0]) / statistics[name][1])
+            mean = statistics[name][0]
+            deviation = statistics[name][1]
+            column = np.nan_to_num((column.astype(np.float64) - mean) / deviation)
         elif name in statistics:
             edges = np.array([-np.inf, *statistics[name], np.inf], np.float32)
             column = (edges[:-1] <= column) & (column < edges[1:])

@@ -38,6 +38,8 @@ _WRITE_A_COPY = "Write its rows to a new folder as plain Parquet, with the engin
 
 @dataclass(frozen=True)
 class Table:
+    """A folder of files that a table format manages, such as a Delta table. It is not an embedding table."""
+
     #: The format, as a message names it.
     kind: str
     root: str

@@ -1,5 +1,6 @@
-"""Read text files in bounded blocks, and parse CSV and TSV. A cell stays text until its role says what it is."""
+"""Reads text files in bounded blocks, and parses CSV and TSV. Cells stay text until `decode.py` converts them."""
 
+import codecs
 import csv
 import errno
 import io
@@ -23,6 +24,7 @@ from orchestrator.errors import UserError
 BLOCK_BYTES = 2**22
 #: A row that leaves out its last fields takes little room in the file, but a cell in memory for each column.
 _MAX_PADDED_CELLS = 2**24
+_DOS_END_OF_FILE = b"\x1a"
 
 
 @dataclass(frozen=True)
@@ -58,22 +60,27 @@ class CsvBlock:
             ).encode()
         self._dialect = dialect
         self._place = block.place
-        self._content = _padded(content, dialect) if dialect.short_rows else content
-        #: Rows with the wrong number of fields.
+        self._content = _pad_short_rows(content, dialect) if dialect.short_rows else content
+        #: The number of rows with too many or too few fields, which `parse` counts.
         self.ragged = 0
 
     def parse(self, names: Sequence[str]) -> pa.RecordBatch:
-        dialect, content, separator = self._dialect, self._content, self._dialect.separator
-        if len(separator.encode()) > 1:
-            content, separator = content.replace(separator.encode(), UNIT_SEPARATOR.encode()), UNIT_SEPARATOR
-        odd: list[str] = []
+        """Return the named columns as text, with null for missing cells. Rows of the wrong width are left out."""
+        dialect = self._dialect
+        content = self._content
+        separator = dialect.separator
+        if len(separator.encode()) > 1:  # Arrow takes only a separator of one byte.
+            content = content.replace(separator.encode(), UNIT_SEPARATOR.encode())
+            separator = UNIT_SEPARATOR
+        invalid_rows: list[str] = []
 
-        def note(row: pyarrow.csv.InvalidRow) -> str:
-            odd.append(row.text)
+        def skip_invalid(row: pyarrow.csv.InvalidRow) -> str:
+            invalid_rows.append(row.text)
             return "skip"
 
-        places = {name: str(number) for number, name in enumerate(dialect.names)}
-        fields = [places[name] for name in names]
+        # Arrow knows the fields by their positions, because a header's names may be empty or repeated.
+        positions = {name: str(number) for number, name in enumerate(dialect.names)}
+        fields = [positions[name] for name in names]
         table = pyarrow.csv.read_csv(
             pa.BufferReader(content),
             pyarrow.csv.ReadOptions(
@@ -83,7 +90,7 @@ class CsvBlock:
                 delimiter=separator,
                 quote_char=dialect.quotes and '"',
                 newlines_in_values=dialect.quoted_newlines,
-                invalid_row_handler=note,
+                invalid_row_handler=skip_invalid,
             ),
             pyarrow.csv.ConvertOptions(
                 check_utf8=False,
@@ -93,22 +100,17 @@ class CsvBlock:
                 strings_can_be_null=True,
             ),
         )
-        self.ragged = sum(bool(text.replace(separator, "").replace('"', "").strip()) for text in odd)
-        if (
-            dialect.quotes
-            and b'"' in content
-            and not dialect.quoted_newlines
-            and len(table) + len(odd) != len(re.findall(rb"[^\r\n]+", content))
-        ):
-            line = next((n for n, text in enumerate(content.splitlines(), 1) if text.count(b'"') % 2), 1)
-            raise UserError(
-                f"{self._place(line)}: a quote is still open at the end of the line. Close it. If quotes mean "
-                "nothing in this file, set data.text.quotes: false (--no-quotes); if values do hold line breaks, "
-                f"data.text.quoted_newlines: true{self._backslash_hint(line)}."
-            )
+        # A line with nothing but separators and quotes is blank, and does not count as a bad row.
+        self.ragged = sum(bool(text.replace(separator, "").replace('"', "").strip()) for text in invalid_rows)
+        if dialect.quotes and not dialect.quoted_newlines and b'"' in content:
+            self._check_one_row_per_line(content, len(table) + len(invalid_rows))
+
         cells = [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
-        if not content.isascii() or any(blank in content for blank in (b" ", b"\t") if blank != separator.encode()):
-            cells = [_trimmed(column, dialect.quotes and b' "' in content) for column in cells]
+        blanks = [blank for blank in (b" ", b"\t") if blank != separator.encode()]
+        may_need_trimming = not content.isascii() or any(blank in content for blank in blanks)
+        if may_need_trimming:
+            may_be_quoted = dialect.quotes and b' "' in content
+            cells = [_trimmed(column, may_be_quoted) for column in cells]
         if dialect.missing:
             absent = pa.array(dialect.missing, pa.large_string())
             cells = [pc.if_else(pc.is_in(column, absent), None, column) for column in cells]
@@ -120,14 +122,33 @@ class CsvBlock:
         return self._place(max(islice(lines, row + 1), default=1))
 
     def describe_ragged(self) -> str:
+        """Name the first line that has the wrong number of fields, and the likely cause."""
         width = len(self._dialect.names)
-        odd = ((line, len(fields)) for line, fields in self._rows() if len(fields) != width and "".join(fields).strip())
-        line, count = next(odd, (1, 0))
-        hint = f"A value that holds a {self._dialect.separator!r} needs quotes around it, with no space before them"
+        line, count = self._first_ragged_row()
         if 0 < count < width:
             hint = "If rows just leave out the empty fields at their end, set data.text.short_rows: true (--short-rows)"
+        else:
+            hint = f"A value that holds a {self._dialect.separator!r} needs quotes around it, with no space before them"
         hint += self._backslash_hint(line)
         return f"{self._place(line)}: it has {count or 'other'} fields, and the file has {width} columns. {hint}"
+
+    def _first_ragged_row(self) -> tuple[int, int]:
+        """Return that row's line and its number of fields, or (1, 0) if Python's parser finds no such row."""
+        for line, fields in self._rows():
+            if len(fields) != len(self._dialect.names) and "".join(fields).strip():
+                return line, len(fields)
+        return 1, 0
+
+    def _check_one_row_per_line(self, content: bytes, rows: int) -> None:
+        """Refuse a block that parsed to fewer rows than it has lines, as it does when a quote is left open."""
+        if rows == len(re.findall(rb"[^\r\n]+", content)):
+            return
+        line = next((number for number, text in enumerate(content.splitlines(), 1) if text.count(b'"') % 2), 1)
+        raise UserError(
+            f"{self._place(line)}: a quote is still open at the end of the line. Close it. If quotes mean "
+            "nothing in this file, set data.text.quotes: false (--no-quotes); if values do hold line breaks, "
+            f"data.text.quoted_newlines: true{self._backslash_hint(line)}."
+        )
 
     def _backslash_hint(self, line: int) -> str:
         text = next(islice(io.BytesIO(self._content), line - 1, None), b"")
@@ -140,8 +161,10 @@ class CsvBlock:
             yield from rows_of(self._content.decode(), self._dialect.separator, self._dialect.quotes)
 
 
-def _padded(content: bytes, dialect: Dialect) -> bytes:
-    lines, separator = content.splitlines(), dialect.separator.encode()
+def _pad_short_rows(content: bytes, dialect: Dialect) -> bytes:
+    """Add the separators that rows have left out at their ends."""
+    lines = content.splitlines()
+    separator = dialect.separator.encode()
     for last, fields in rows_of(content.decode(), dialect.separator, dialect.quotes):
         if fields:
             lines[last - 1] += separator * (len(dialect.names) - len(fields))
@@ -149,8 +172,9 @@ def _padded(content: bytes, dialect: Dialect) -> bytes:
 
 
 def _trimmed(cells: pa.Array, may_be_quoted: bool) -> pa.Array:
+    """Strip the whitespace around each cell, and make the empty ones null."""
     cells = pc.utf8_trim_whitespace(cells)
-    if may_be_quoted:  # after a space, Arrow takes a quote for part of the value
+    if may_be_quoted:  # After a space, Arrow treats a quote as part of the value.
         cells = pc.replace_substring_regex(cells, r'^"\s*(.*?)\s*"$', r"\1")
     return pc.if_else(pc.equal(pc.binary_length(cells), 0), None, cells)
 
@@ -158,9 +182,10 @@ def _trimmed(cells: pa.Array, may_be_quoted: bool) -> pa.Array:
 def read_blocks(
     path: str, dialect: Dialect, start: int, stop: int | None, size_bytes: int = BLOCK_BYTES, file_bytes: int = 0
 ) -> Iterator[Block]:
-    """Yield the lines that begin from byte `start` up to `stop`. Unless the file `can_split`, those must be all.
+    """Yield the lines that begin from byte `start` up to `stop`, in blocks of about `size_bytes`.
 
-    `file_bytes` is the size that the file had when it was listed.
+    Unless the dialect `can_split`, the range must be the whole file. `file_bytes` is the size that the file had when it
+    was listed.
     """
     if dialect.short_rows:  # The shortest row takes two bytes.
         size_bytes = min(size_bytes, 2 * _MAX_PADDED_CELLS // len(dialect.names))
@@ -168,40 +193,62 @@ def read_blocks(
         if file.seek(0, io.SEEK_END) < file_bytes:
             raise OSError(errno.EIO, "it is shorter than when it was listed", path)
         file.seek(0)
-        stream, encoding, lines = decompressed(file, dialect.compression), dialect.encoding, 0
+        stream = decompressed(file, dialect.compression)
+        encoding = dialect.encoding
         if not dialect.plain_lines:
-            stream = io.BufferedReader(_Recoded(stream, encoding or "latin-1", "utf-8" if encoding else "latin-1"))
-            encoding = encoding and "utf-8"
-        if start:
+            if encoding:
+                stream = io.BufferedReader(_Recoded(stream, encoding, "utf-8"))
+                encoding = "utf-8"
+            else:  # Latin-1 keeps every byte as it is, so only the line ends change.
+                stream = io.BufferedReader(_Recoded(stream, "latin-1", "latin-1"))
+
+        lines = 0
+        if start:  # A line that began before `start` belongs to the span before this one.
             stream.seek(start - 1)
             start += len(stream.readline(MAX_LINE_BYTES)) - 1
-        for _ in range(0 if start else dialect.lines_before_data):
-            lines += bool(stream.readline())
-        while content := stream.read(size_bytes if stop is None else max(min(size_bytes, stop - stream.tell()), 0)):
-            rest = bytearray(b"" if content.endswith(b"\n") else stream.readline(MAX_LINE_BYTES))
-            quotes = count_quotes(content + rest, dialect.backslash_escapes) if dialect.quoted_newlines else 0
-            while quotes % 2 and len(rest) < MAX_LINE_BYTES and (line := stream.readline(MAX_LINE_BYTES)):
-                quotes += count_quotes(line, dialect.backslash_escapes)
-                rest += line
-            if len(rest) >= MAX_LINE_BYTES:
-                raise too_long(path)
-            content += rest
-            utf8 = as_utf8(content.removeprefix(b"\xef\xbb\xbf"), encoding, path)
-            if utf8.strip(b"\r\n\x1a"):
-                yield Block(path, dialect, utf8.rstrip(b"\x1a"), start, lines)
+        if not start:
+            for _ in range(dialect.lines_before_data):
+                lines += bool(stream.readline())
+
+        while True:
+            read_bytes = size_bytes if stop is None else max(min(size_bytes, stop - stream.tell()), 0)
+            content = stream.read(read_bytes)
+            if not content:
+                break
+            content += _rest_of_row(stream, content, dialect, path)
+            utf8 = as_utf8(content.removeprefix(codecs.BOM_UTF8), encoding, path)
+            if utf8.strip(b"\r\n" + _DOS_END_OF_FILE):
+                yield Block(path, dialect, utf8.rstrip(_DOS_END_OF_FILE), start, lines)
             lines += int(np.count_nonzero(np.frombuffer(content, np.uint8) == ord("\n")))  # faster than bytes.count
 
 
+def _rest_of_row(stream: IO[bytes], content: bytes, dialect: Dialect, path: str) -> bytearray:
+    """Read on to the end of the row in which `content` stops. With quoted newlines, that may be several lines."""
+    rest = bytearray()
+    if not content.endswith(b"\n"):
+        rest += stream.readline(MAX_LINE_BYTES)
+    if dialect.quoted_newlines:
+        quotes = count_quotes(content + rest, dialect.backslash_escapes)
+        while quotes % 2 and len(rest) < MAX_LINE_BYTES and (line := stream.readline(MAX_LINE_BYTES)):
+            quotes += count_quotes(line, dialect.backslash_escapes)
+            rest += line
+    if len(rest) >= MAX_LINE_BYTES:
+        raise too_long(path)
+    return rest
+
+
 class _Recoded(io.RawIOBase):
-    """A stream in another encoding, with every kind of line end as LF."""
+    """Converts a stream from one encoding to another, and every kind of line end to LF."""
 
     def __init__(self, stream: IO[bytes], source: str, target: str) -> None:
-        self._text, self._target = io.TextIOWrapper(stream, source), target
+        self._text = io.TextIOWrapper(stream, source)
+        self._target = target
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        # A character takes up to four bytes.
         recoded = self._text.read(max(len(buffer) // 4, 1)).encode(self._target)
         buffer[: len(recoded)] = recoded
         return len(recoded)

@@ -1,4 +1,8 @@
-"""Rows by raw id: from keys to rows, and Parquet files of ids and vectors."""
+"""Handles embedding rows that are addressed by *key*, which is an id as it appears in the data.
+
+This module checks the keys and vectors that a user gives, maps keys to table rows, and reads and writes Parquet files
+of ids and vectors. The row store (`rows/`) and a table's `init` both use it.
+"""
 
 import json
 import warnings
@@ -21,26 +25,32 @@ from planner.specs import Part, TableSpec
 
 VERSION = 1
 CHUNK_BYTES = 2**24
-#: In a file, a table's weights go by this name, and each part of its optimizer state by its own.
+#: The name of the column that holds a table's weights in a file. Each part of the optimizer state keeps its own name.
 VECTOR = "vector"
 
 
 @dataclass(frozen=True)
 class Vectors:
-    """Values for some ids, given as text; or for rows, given by number."""
+    """The values of some rows of a table."""
 
+    #: Either ids as text, in an Arrow array, or row numbers, in a numpy array.
     keys: pa.Array | np.ndarray
+    #: By the name of a part, such as `weight`, an array with a row for each key.
     parts: dict[str, np.ndarray]
 
 
 def in_chunks(given: Vectors, most: int) -> Iterator[Vectors]:
+    """Splits the vectors into chunks of at most `most` keys."""
     for start in range(0, len(given.keys), most):
-        own = slice(start, start + most)
-        yield Vectors(given.keys[own], {name: values[own] for name, values in given.parts.items()})
+        chunk = slice(start, start + most)
+        yield Vectors(given.keys[chunk], {name: values[chunk] for name, values in given.parts.items()})
 
 
 def as_text(keys: Any, place: Callable[[int], str], rules: ValueRules) -> pa.Array:
-    """Raw ids as training reads them: 42, 42.0 and "42" are one id."""
+    """Returns the keys as text, normalized as training does it: 42, 42.0 and "42" are one id.
+
+    `place` names the key at an index, for errors.
+    """
     if isinstance(keys, str | bytes | Set | Mapping) or not hasattr(keys, "__len__") or getattr(keys, "ndim", 1) != 1:
         raise UserError(f"Keys are a flat list of ids, such as [7, 'a'], and not {keys!r:.60}.")
     try:
@@ -48,41 +58,47 @@ def as_text(keys: Any, place: Callable[[int], str], rules: ValueRules) -> pa.Arr
         if pa.types.is_nested(arrays.unwrapped(values).type):
             arrays.refuse_type(values.type, "an id is an integer or text")
         arrays.refuse(values, ~arrays.present(arrays.plain(values)), "an id is needed")
-        forms = ids.normalized(values, rules, _warn_about_keys)
-        arrays.refuse(values, ~arrays.present(forms), "an id is needed, and this counts as missing; leave it out")
-        return ids.as_text(forms) if len(forms) else pa.array([], pa.large_binary())
+        normalized = ids.normalized(values, rules, _warn_about_keys)
+        arrays.refuse(values, ~arrays.present(normalized), "an id is needed, and this counts as missing; leave it out")
+        return ids.as_text(normalized) if len(normalized) else pa.array([], pa.large_binary())
     except BadValueError as error:
         raise UserError(f"{place(error.rows[0])}: {error}.") from None
 
 
 def _warn_about_keys(problem: str) -> None:
-    warnings.warn(f"A list of keys is doubtful: {problem}.", stacklevel=1)
+    warnings.warn(f"A list of keys may be wrong: {problem}.", stacklevel=1)
 
 
 def with_rules(given: Vectors, rules: ValueRules) -> Vectors:
     """Returns another run's vectors under this run's rules, without the ids that this run counts as missing."""
-    forms = ids.normalized(pa.array(given.keys), rules)
-    kept = arrays.present(forms)
+    normalized = ids.normalized(pa.array(given.keys), rules)
+    kept = arrays.present(normalized)
     parts = {name: values[kept] for name, values in given.parts.items()}
-    return Vectors(ids.as_text(forms.filter(kept)), parts)
+    return Vectors(ids.as_text(normalized.filter(kept)), parts)
 
 
 def rows_of(keys: pa.Array | np.ndarray, way: str | Callable[[pa.Array], np.ndarray], table: TableSpec) -> np.ndarray:
-    """`way` is as `columns.bags` takes it."""
+    """Returns the table row of each key. Row numbers are only checked against the table's size.
+
+    `way` says how ids become rows: it is `hash`, `index`, or a function from the ids' text to their rows.
+    """
+    if isinstance(keys, np.ndarray):
+        keys = pa.array(keys)
+        way = "index"
     try:
-        values, way = (pa.array(keys), "index") if isinstance(keys, np.ndarray) else (keys, way)
-        return columns.bags(values, way, table.rows).rows.astype(np.int64)
+        return columns.bags(keys, way, table.rows).rows.astype(np.int64)
     except BadValueError as error:
         raise UserError(f"Table {table.name}: {error}.") from None
 
 
 def checked(values: Any, count: int, table: TableSpec, part: Part, place: Callable[[int], str]) -> np.ndarray:
-    """A copy with a row for each of `count` keys, in the part's type."""
+    """Checks that `values` has a row of finite numbers for each of `count` keys. Returns a copy in the part's dtype."""
     try:
         found = np.array(values.detach().cpu() if hasattr(values, "detach") else values, np.float64)
     except (TypeError, ValueError):
         raise UserError(f"Table {table.name}: give a row of {part.width} numbers for each key.") from None
-    found = found.reshape(0, part.width) if found.shape == (0,) else found
+    if found.shape == (0,):
+        found = found.reshape(0, part.width)
     if found.ndim != 2 or found.shape[1] != part.width:
         shapes = f"shape {list(found.shape)}, and [{count}, {part.width}] is needed"
         raise UserError(f"Table {table.name} has width {part.width}: the rows given have {shapes}.")
@@ -90,14 +106,15 @@ def checked(values: Any, count: int, table: TableSpec, part: Part, place: Callab
         raise UserError(
             f"Table {table.name}: there are {count:,} keys and {len(found):,} rows. Give one row for each key."
         )
-    if (wrong := ~(np.abs(found) <= np.finfo(part.dtype).max)).any():
-        row, column = np.argwhere(wrong)[0]
+    not_finite = ~(np.abs(found) <= np.finfo(part.dtype).max)
+    if not_finite.any():
+        row, column = np.argwhere(not_finite)[0]
         raise UserError(f"{place(row)}: its value {found[row, column]} is not finite in {part.dtype}.")
     return found.astype(part.dtype)
 
 
 def last_of_each(rows: np.ndarray, parts: Mapping[str, np.ndarray]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """Ascending rows, each once, with the values that came last."""
+    """Returns the distinct rows in ascending order, each with the last values that were given for it."""
     distinct, places = np.unique(rows[::-1], return_index=True)
     return distinct, {name: values[::-1][places] for name, values in parts.items()}
 
@@ -111,7 +128,10 @@ def read_vectors(
     vector_column: str | None = None,
     state: bool = False,
 ) -> Iterator[Vectors]:
-    """A file, folder or glob, in chunks. With `state`, also the parts of the optimizer's that the files have."""
+    """Yields the vectors in a Parquet file, folder or glob, in chunks.
+
+    With `state`, the chunks also hold those parts of the optimizer state that the files have.
+    """
     try:
         paths = [info["path"] for info in find_files(pattern, "").values()]
     except MissingDataError:
@@ -127,7 +147,7 @@ def read_vectors(
                     raise UserError(f"{path} has a newer format than this Shardwise reads. Use the one that wrote it.")
                 if saved.get("ids") == "hash" and (id_mode, table.rows) != ("hash", saved["rows"]):
                     raise UserError(
-                        f"{path} holds hashed rows, which do not say their ids. They suit only a table with ids: hash "
+                        f"{path} holds hashed rows, whose ids are not known. They fit only a table with ids: hash "
                         f"and rows: {saved['rows']}."
                     )
                 yield from _chunks(stream, file.schema_arrow, path, table, rules, id_column, vector_column, state)
@@ -141,45 +161,58 @@ def _chunks(
     path: str,
     table: TableSpec,
     rules: ValueRules,
-    key: str | None,
-    vector: str | None,
+    id_column: str | None,
+    vector_column: str | None,
     state: bool,
 ) -> Iterator[Vectors]:
-    names, first = schema.names, 0
-    lists = [field.name for field in schema if isinstance(field.type, arrays.LISTS)]
-    vector = _column(path, vector, [VECTOR], lists, "vector")
-    key_name = _column(path, key, ["id", "row"], [name for name in names if name not in lists], "id")
-    parts = {vector: table.parts[0]} | {part.name: part for part in table.parts[1:] if state and part.name in lists}
-    for batch in read_parquet_batches(
-        stream, path, [key_name, *parts], max_rows=max(CHUNK_BYTES // table.row_bytes, 1)
-    ):
+    """Yields the vectors of one file."""
+    list_columns = [field.name for field in schema if isinstance(field.type, arrays.LISTS)]
+    other_columns = [name for name in schema.names if name not in list_columns]
+    vector_name = _choose_column(path, vector_column, [VECTOR], list_columns, "vector")
+    key_name = _choose_column(path, id_column, ["id", "row"], other_columns, "id")
+    are_row_numbers = key_name == "row" and not id_column
+    key_rules = replace(rules, missing=()) if are_row_numbers else rules
+    parts = {vector_name: table.parts[0]}
+    if state:
+        parts |= {part.name: part for part in table.parts[1:] if part.name in list_columns}
+
+    max_rows = max(CHUNK_BYTES // table.row_bytes, 1)
+    first = 0
+    for batch in read_parquet_batches(stream, path, [key_name, *parts], max_rows=max_rows):
 
         def place(row: int, first: int = first) -> str:
             return f"{path}, row {first + row + 1}"
 
-        are_row_numbers = key_name == "row" and not key
-        keys = as_text(batch[key_name], place, replace(rules, missing=()) if are_row_numbers else rules)
+        keys = as_text(batch[key_name], place, key_rules)
         values = {part.name: _matrix(batch[name], table, part, place) for name, part in parts.items()}
         yield Vectors(rows_of(keys, "index", table) if are_row_numbers else keys, values)
         first += len(batch)
 
 
-def _column(path: str, stated: str | None, usual: Sequence[str], fitting: Sequence[str], role: str) -> str:
-    if stated and stated not in fitting:
-        raise UserError(
-            f"{path} has no column {stated} that can be its {role}s. {suggest(stated, fitting, 'candidates')}"
-        )
-    if found := stated or next((name for name in usual if name in fitting), fitting[0] if len(fitting) == 1 else None):
-        return found
+def _choose_column(path: str, stated: str | None, usual: Sequence[str], candidates: Sequence[str], role: str) -> str:
+    """Returns the column that the user stated, or else a candidate with a usual name, or else the only candidate."""
+    if stated:
+        if stated not in candidates:
+            raise UserError(
+                f"{path} has no column {stated} that can be its {role}s. {suggest(stated, candidates, 'candidates')}"
+            )
+        return stated
+    for name in usual:
+        if name in candidates:
+            return name
+    if len(candidates) == 1 and candidates[0]:
+        return candidates[0]
     raise UserError(
-        f"{path} needs a column of ids and one of lists of numbers, and has {', '.join(fitting) or 'none'} for its "
+        f"{path} needs a column of ids and one of lists of numbers, and has {', '.join(candidates) or 'none'} for its "
         f"{role}s. Call that column {usual[0]}, or name it as {role}_column."
     )
 
 
 def _matrix(lists: pa.Array, table: TableSpec, part: Part, place: Callable[[int], str]) -> np.ndarray:
+    """Converts a column of lists to a checked array with a row for each list."""
     lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
-    if (wrong := np.flatnonzero(lengths != part.width)).size:
+    wrong = np.flatnonzero(lengths != part.width)
+    if wrong.size:
         raise UserError(
             f"{place(wrong[0])}: it has {lengths[wrong[0]]} values, and table {table.name} needs {part.width}."
         )
@@ -191,15 +224,28 @@ def _matrix(lists: pa.Array, table: TableSpec, part: Part, place: Callable[[int]
 
 
 def schema_of(table: TableSpec, id_mode: str) -> pa.Schema:
-    """Of a saved table. Only a hashed one goes by row numbers, since it does not know its ids."""
-    key = ("row", pa.int64()) if id_mode == "hash" else ("id", pa.large_string() if id_mode == "exact" else pa.int64())
-    lists = [(VECTOR if p.name == "weight" else p.name, pa.list_(pa.float32(), p.width)) for p in table.parts]
-    return pa.schema([key, *lists], {"shardwise": json.dumps({"version": VERSION, "ids": id_mode, "rows": table.rows})})
+    """Returns the schema of a file that a table is saved to.
+
+    Only a hashed table is saved by row number, because it does not know its ids.
+    """
+    if id_mode == "hash":
+        fields = [("row", pa.int64())]
+    elif id_mode == "exact":
+        fields = [("id", pa.large_string())]
+    else:
+        fields = [("id", pa.int64())]
+    for part in table.parts:
+        name = VECTOR if part.name == "weight" else part.name
+        fields.append((name, pa.list_(pa.float32(), part.width)))
+    metadata = {"version": VERSION, "ids": id_mode, "rows": table.rows}
+    return pa.schema(fields, {"shardwise": json.dumps(metadata)})
 
 
 def as_batch(vectors: Vectors, schema: pa.Schema) -> pa.RecordBatch:
+    """Converts vectors to a batch with a schema from `schema_of`."""
     keys = vectors.keys.view(pa.large_string()) if isinstance(vectors.keys, pa.Array) else vectors.keys
-    lists = (
-        pa.FixedSizeListArray.from_arrays(v.astype(np.float32).ravel(), v.shape[1]) for v in vectors.parts.values()
-    )
+    lists = [
+        pa.FixedSizeListArray.from_arrays(values.astype(np.float32).ravel(), values.shape[1])
+        for values in vectors.parts.values()
+    ]
     return pa.record_batch([keys, *lists], schema)
