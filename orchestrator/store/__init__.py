@@ -1,4 +1,8 @@
-"""The one way into a run folder: whole objects under keys, as object storage offers them."""
+"""All access to a run folder goes through a `Store`, which holds whole objects under keys, as object storage does.
+
+`open_store` chooses the implementation: `folder.py` for a file system, or `s3.py`. The other modules deal with local
+files outside the run folder (`output.py`, `temporary.py`, `scratch.py`) and with retries (`retry.py`).
+"""
 
 import re
 import socket
@@ -16,38 +20,43 @@ VISIBLE_WITHIN_S = 3.0
 
 
 class Store(Protocol):
-    """Objects appear whole or not at all. Keys are relative paths with `/` between their parts."""
+    """A run folder. Objects appear whole or not at all, and keys are relative paths with `/` between their parts."""
 
+    #: The path or URL of the run folder.
     location: str
-    #: How often it is reasonable to ask it for news.
+    #: The number of seconds to wait between two polls of this store for changes.
     poll_s: float
 
     def put(self, key: str, chunks: Chunks, *, durable: bool = True) -> None:
-        """Create or replace an object. A durable one survives a power cut once this returns."""
+        """Creates or replaces an object. A durable one survives a power cut once this returns."""
 
     def put_if_absent(self, key: str, data: bytes) -> bool:
-        """Create a durable object. Of several callers exactly one gets True."""
+        """Creates a durable object unless it exists. Of several concurrent callers, exactly one gets True."""
 
     def get(self, key: str) -> bytes:
-        """Raises FileNotFoundError when there is no such object."""
+        """Returns an object's content. Raises FileNotFoundError if there is no such object."""
 
     def list(self, folder: str, *, deep: bool = True) -> dict[str, int]:
-        """The size of each object under `folder`, by key, in key order. An error is raised, never passed over."""
+        """Returns the size of each object under `folder`, by key and in key order.
+
+        Without `deep`, subfolders are left out. A failure raises an error, and never gives a shorter listing.
+        """
 
     def delete(self, key: str) -> None:
-        """Does nothing when there is no such object."""
+        """Deletes an object, if it exists."""
 
     def append(self, key: str, lines: bytes) -> None:
-        """Add whole lines to a log."""
+        """Adds whole lines to a log. Read it with `read_log`, because a store may keep it as several objects."""
 
     def read_log(self, key: str) -> bytes:
-        """Empty when there is no such log."""
+        """Returns all that was appended to a log, or no bytes if there is no such log."""
 
     def local_path(self, key: str) -> Path:
-        """A file on this machine with the object's content, for reading at random places."""
+        """Returns a file on this machine with the object's content, for random access."""
 
 
 def open_store(location: str) -> Store:
+    """Returns the store for a path or an s3:// URL. The folder does not have to exist yet."""
     if location.startswith("s3://"):
         from orchestrator.store.s3 import S3Store
 
@@ -61,6 +70,7 @@ def open_store(location: str) -> Store:
 
 
 def read_optional(store: Store, key: str) -> bytes | None:
+    """Returns an object's content, or None if there is no such object."""
     try:
         return store.get(key)
     except FileNotFoundError:
@@ -84,6 +94,7 @@ def delete_matching(store: Store, folder: str, pattern: str) -> None:
 
 
 def check_visible(store: Store, lease_key: str) -> None:
+    """Checks that this node sees the same run folder as the driver, by reading the lease that the driver wrote."""
     try:
         get_when_visible(store, lease_key)
     except FileNotFoundError:

@@ -14,6 +14,8 @@ PARTIAL_SUFFIX = r"\.[0-9a-f]{8}\.partial"
 
 
 class FolderStore:
+    """A `Store` in which each object is a file. It is written under a temporary name, and then renamed or linked."""
+
     poll_s = 0.05
 
     def __init__(self, root: Path) -> None:
@@ -27,7 +29,7 @@ class FolderStore:
 
         if isinstance(chunks, Sequence):
             retry_transient(write)
-        else:  # a stream can be read only once
+        else:  # An iterator can be read only once, so there is no second try.
             write()
 
     def put_if_absent(self, key: str, data: bytes) -> bool:
@@ -50,20 +52,20 @@ class FolderStore:
     def delete(self, key: str) -> None:
         path = self.local_path(key)
         retry_transient(lambda: path.unlink(missing_ok=True))
-        with suppress(OSError):  # a folder that still holds something stays
+        with suppress(OSError):  # Remove the folders that are now empty.
             for parent in path.parents[: len(PurePosixPath(key).parts) - 1]:
                 parent.rmdir()
 
     def append(self, key: str, lines: bytes) -> None:
         with retry_transient(lambda: self.local_path(key).open("a+b")) as log:
             end = log.seek(0, os.SEEK_END)
-            if end and os.pread(log.fileno(), 1, end - 1) != b"\n":  # a crash tore the last line
+            if end and os.pread(log.fileno(), 1, end - 1) != b"\n":  # A crash left half a line, so drop it.
                 log.seek(0)
                 log.truncate(log.read().rfind(b"\n") + 1)
             try:
                 log.write(lines)
                 log.flush()
-            except OSError:  # all or nothing, since the caller will send these lines again
+            except OSError:  # Undo a partial write, because the caller will send these lines again.
                 os.ftruncate(log.fileno(), min(end, os.fstat(log.fileno()).st_size))
                 raise
 
@@ -80,7 +82,7 @@ class FolderStore:
         return path
 
     def _sizes(self, folder: Path, deep: bool) -> dict[str, int]:
-        """Unlike `os.walk`, this raises when a folder cannot be read: a short listing would pass for the truth."""
+        """Returns the size of each file by key. Unlike `os.walk`, it raises an error if a folder cannot be read."""
         try:
             with os.scandir(folder) as scan:
                 entries = [*scan]
@@ -97,6 +99,10 @@ class FolderStore:
 
     @contextmanager
     def _staged(self, key: str, chunks: Iterable[bytes | memoryview], durable: bool) -> Iterator[tuple[Path, Path]]:
+        """Writes a partial file, and yields its path and the object's. The caller renames or links it into place.
+
+        Afterwards the partial file is removed. If `durable`, the file and the folders that changed are synced.
+        """
         path = self.local_path(key)
         created = [parent for parent in path.parents if not parent.exists()]
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -117,7 +123,7 @@ class FolderStore:
 
 
 def _size_of(entry: os.DirEntry[str]) -> int:
-    """A file that has a name but cannot be found is listed with size 0. It may well be there a moment later."""
+    """Returns a file's size, or 0 if it is listed but cannot be found. It may well be there a moment later."""
     try:
         return entry.stat().st_size
     except FileNotFoundError:

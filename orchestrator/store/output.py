@@ -13,7 +13,7 @@ STAGING_PREFIX = ".shardwise-partial-"
 
 
 def check_writable(path: Path, by_renaming: bool = False) -> None:
-    """Refuses an output file before the work for it is done. `by_renaming` is for one that `staged_file` writes."""
+    """Refuses a path that cannot be written, before any work is done. Set `by_renaming` if `staged_file` writes it."""
     if not path.parent.is_dir() or path.is_dir():
         raise UserError(f"{path} cannot be written. Name a file in a folder that exists.")
     if by_renaming and path.exists() and not path.is_file():

@@ -17,7 +17,7 @@ Result = TypeVar("Result")
 
 
 def _as_os_errors(method: Callable[..., Result]) -> Callable[..., Result]:
-    """Callers then treat a broken connection as they would a failing disk."""
+    """Makes a method raise OSError for network errors, so that callers treat them as they would a failing disk."""
 
     @functools.wraps(method)
     def translating(store: "S3Store", *arguments: Any, **options: Any) -> Result:
@@ -32,10 +32,13 @@ def _as_os_errors(method: Callable[..., Result]) -> Callable[..., Result]:
 
 
 def _status_of(error: OSError) -> int | None:
+    """Returns the HTTP status of the response that caused an error of s3fs."""
     return getattr(error.__cause__, "response", {}).get("ResponseMetadata", {}).get("HTTPStatusCode")
 
 
 class S3Store:
+    """A `Store` on S3. S3 cannot append, so the log `name.ext` is kept as segments `name/000000.ext` and so on."""
+
     poll_s = 0.5
 
     def __init__(self, url: str) -> None:
@@ -46,6 +49,7 @@ class S3Store:
         self._s3 = fsspec.filesystem("s3", use_listings_cache=False, skip_instance_cache=True, config_kwargs=retries)
         #: For each log, the number and the content of the segment that this process is writing.
         self._tails: dict[str, tuple[int, bytes]] = {}
+        #: The files that `local_path` has downloaded, by key.
         self._copies: dict[str, IO[bytes]] = {}
         self._copying = threading.Lock()
 
@@ -54,7 +58,8 @@ class S3Store:
         if isinstance(chunks, Sequence):
             self._s3.pipe_file(self._path(key), b"".join(chunks))
             return
-        with tempfile.NamedTemporaryFile() as spool:  # a stream of any length, of which no part may appear early
+        # A stream may have any length, and no part of it may appear early, so it is collected in a local file first.
+        with tempfile.NamedTemporaryFile() as spool:
             spool.writelines(chunks)
             spool.flush()
             self._s3.put_file(spool.name, self._path(key))
@@ -65,7 +70,7 @@ class S3Store:
             self._s3.pipe_file(self._path(key), data, mode="create")
         except FileExistsError:
             return False
-        except OSError as error:  # s3fs knows only one wording of a lost race
+        except OSError as error:  # Servers report a lost race in several ways, and s3fs recognizes only one.
             if _status_of(error) not in (409, 412) or not self._s3.exists(self._path(key)):
                 raise
             return False
@@ -82,8 +87,8 @@ class S3Store:
             found = self._s3.find(path, detail=True).values() if deep else self._s3.ls(path, detail=True)
         except FileNotFoundError:
             return {}
-        files = (one for one in found if one["type"] == "file")
-        return dict(sorted((one["name"].removeprefix(f"{self._root}/"), one["size"]) for one in files))
+        files = (info for info in found if info["type"] == "file")
+        return dict(sorted((info["name"].removeprefix(f"{self._root}/"), info["size"]) for info in files))
 
     @_as_os_errors
     def delete(self, key: str) -> None:
@@ -91,16 +96,23 @@ class S3Store:
 
     def append(self, key: str, lines: bytes) -> None:
         folder, _, suffix = key.rpartition(".")
-        number, tail = self._tails.get(key) or (len(self.list(folder)), b"")
+        if key in self._tails:
+            number, tail = self._tails[key]
+        else:  # Each process starts a new segment.
+            number = len(self.list(folder))
+            tail = b""
         self.put(f"{folder}/{number:06}.{suffix}", [tail, lines])
-        self._tails[key] = (number, tail + lines) if len(tail) < _SEGMENT_BYTES else (number + 1, b"")
+        if len(tail) < _SEGMENT_BYTES:
+            self._tails[key] = (number, tail + lines)
+        else:
+            self._tails[key] = (number + 1, b"")
 
     def read_log(self, key: str) -> bytes:
         return b"".join(map(self.get, self.list(key.rpartition(".")[0])))
 
     @_as_os_errors
     def local_path(self, key: str) -> Path:
-        """A copy with no name, which the system removes when this process ends, however it does."""
+        """Downloads the object once, to an unnamed file that the system removes even if this process is killed."""
         with self._copying:
             if key not in self._copies:
                 copy = tempfile.TemporaryFile()  # noqa: SIM115 - it stays open on purpose

@@ -1,4 +1,4 @@
-"""A folder on this machine's own disk."""
+"""Chooses and checks the scratch folder on this machine's own disk, for tables that are kept in files."""
 
 import os
 import socket
@@ -8,12 +8,12 @@ from orchestrator.errors import UserError
 
 
 def default_scratch_folder() -> str:
-    """It is not /tmp, which is often in memory."""
+    """Returns `$TMPDIR`, or else /var/tmp. The default is not /tmp, because that is often held in memory."""
     return os.environ.get("TMPDIR") or "/var/tmp"
 
 
 def scratch_folder(stated: str | None, setting: str = "workers.disk_dir") -> str:
-    """Creates the folder and checks that it takes files. `setting` is what the user changes if it does not."""
+    """Creates the stated or default folder, checks that it is writable, and returns it. An error names `setting`."""
     folder = stated or default_scratch_folder()
     try:
         os.makedirs(folder, exist_ok=True)

@@ -39,7 +39,7 @@ def temporary_folder(
             cleanup.callback(_remove_if_empty, folder)
             marker = cleanup.enter_context(open(folder / MARKER, "xb", buffering=0))
             cleanup.callback(_remove, folder, marker, before_removal)
-            # Where files cannot be locked the marker stays empty, so that it proves nothing to anyone.
+            # Where files cannot be locked the marker stays empty, so that no other process removes the folder.
             with suppress(OSError):
                 fcntl.flock(marker, fcntl.LOCK_EX)
                 marker.write(_signature(folder))
@@ -64,12 +64,15 @@ def clear_abandoned(parent: str | os.PathLike[str], prefix: str, before_removal:
 
 
 def _signature(folder: Path) -> bytes:
-    """It names the machine because some network file systems do not show one machine's locks to another."""
+    """Returns the content of a folder's marker file.
+
+    It names the machine, because some network file systems do not show one machine's locks to another.
+    """
     return os.fsencode(f"Shardwise's temporary folder {folder.name} on {socket.gethostname()}\n")
 
 
 def _remove(folder: Path, marker: BinaryIO, before_removal: BeforeRemoval | None) -> None:
-    """The marker goes last, so that a removal that fails or is killed can be finished later."""
+    """Removes a folder. The marker goes last, so that a removal that fails or is killed can be finished later."""
     with defer_signals(), suppress(OSError):
         if before_removal is not None:
             before_removal(folder)
