@@ -1,4 +1,4 @@
-"""The demo's job, and its made-up click log: users like items that suit their taste, and cheap ones more."""
+"""Writes the job file and the synthetic click log for `shardwise demo`."""
 
 import shutil
 from pathlib import Path
@@ -9,18 +9,32 @@ import pyarrow.parquet as pq
 
 from orchestrator.errors import UserError
 
-ROWS, USERS, ITEMS, CATEGORIES, TASTES = 200_000, 2_000, 1_000, 20, 3
+ROWS = 200_000
+USERS = 2_000
+ITEMS = 1_000
+CATEGORIES = 20
+#: The length of the hidden vectors that describe a user's taste and a category's style.
+TASTES = 3
+#: This file marks a folder as a demo's, which a later demo may overwrite.
 _MARKER = ".shardwise-demo"
 
 
 def clicks() -> pa.Table:
+    """Generates the click log, which is the same every time.
+
+    A click is more likely if the item's category suits the user's taste, if its appeal is high, and if it is cheap.
+    """
     random = np.random.default_rng(0)
-    taste, style = random.normal(size=(USERS, TASTES)), random.normal(size=(CATEGORIES, TASTES))
-    category, appeal = random.integers(CATEGORIES, size=ITEMS), random.normal(0, 0.7, ITEMS)
-    user, item = random.integers(USERS, size=ROWS), random.integers(ITEMS, size=ROWS)
+    taste = random.normal(size=(USERS, TASTES))
+    style = random.normal(size=(CATEGORIES, TASTES))
+    category = random.integers(CATEGORIES, size=ITEMS)
+    appeal = random.normal(0, 0.7, ITEMS)
+    user = random.integers(USERS, size=ROWS)
+    item = random.integers(ITEMS, size=ROWS)
     price = random.lognormal(3, 1, ROWS)
     logit = (taste[user] * style[category[item]]).sum(axis=1) + appeal[item] - 0.6 * (np.log(price) - 3) - 1
 
+    # A row's recent items are drawn from the 200 that suit its user best.
     favourites = np.argsort(-taste @ style[category].T, axis=1)[:, :200]
     lengths = random.integers(0, 12, ROWS)
     recent = favourites[np.repeat(user, lengths), random.integers(200, size=lengths.sum())]
