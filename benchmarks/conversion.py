@@ -42,8 +42,8 @@ def ours(file: Path) -> int:
         Job.model_validate({"data": data, "tables": {name: {"rows": 10**6} for name in CRITEO[14:]}}), "train"
     )
     store = open_store(str(file.parent / "run"))
-    receipts = [write_stripe(store, "cache", n, spans, sources.layout) for n, spans in enumerate(sources.stripes)]
-    return sum(rows for receipt in receipts for _, rows, _ in receipt.segments)
+    manifests = [write_stripe(store, "cache", n, spans, sources.layout) for n, spans in enumerate(sources.stripes)]
+    return sum(rows for receipt in manifests for _, rows, _ in receipt.segments)
 
 
 def bare(file: Path) -> int:

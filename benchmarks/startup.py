@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from benchmarks.harness import publish, spread, table
-from orchestrator.demo import lay_out
+from orchestrator.demo import write_demo
 from tests.support.runs import SHARDWISE, Case
 
 ROUNDS = 3
@@ -29,7 +29,7 @@ def main() -> None:
     for _ in range(ROUNDS):
         with tempfile.TemporaryDirectory() as folder:
             case = Case(Path(folder))
-            case.file = lay_out(case.folder / "demo")
+            case.file = write_demo(case.folder / "demo")
             (small := case.folder / "small.yaml").write_text("tables: {user: {rows: 1000000}, item: {rows: 50000}}")
             rounds.append(
                 {

@@ -187,7 +187,7 @@ class Costs:
         """The latency of one collective among all workers."""
         rates = self.cluster.hardware.rates
         pair_s = rates.network_collective_s if len(set(self.cluster.nodes)) > 1 else rates.node_collective_s
-        return pair_s * float(np.log2(self.workers)) * self.cluster.crowding
+        return pair_s * float(np.log2(self.workers)) * self.cluster.oversubscription
 
     def _time_parts(self, split: bool) -> Parts:
         """The time that each table takes on a rank that holds it.
@@ -221,7 +221,7 @@ class Costs:
             routing_s = self._ids / self.workers * rates.split_id_s + self._bags * rates.split_bag_s
             exchange_s = exchange_s + routing_s + pooled_floats * rates.split_float_s
         parts = {"lookup": lookup_s, "update": update_s * self._learns, "exchange": exchange_s}
-        parts = {name: seconds * self.cluster.crowding for name, seconds in parts.items()}
+        parts = {name: seconds * self.cluster.oversubscription for name, seconds in parts.items()}
         if self._lead_steps:
             # This time is counted in full, although much of it overlaps with the worker's computation.
             parts["disk" if self._on_cpu else "host memory"] = self._spill_s * share
@@ -245,7 +245,9 @@ class Costs:
             "dense": samples * dense_sample_s + dense.parameters * rates.parameter_s,
             "all-reduce": 2 * dense.parameters * _FLOAT_BYTES * self._ring_byte_s,
         }
-        parts = {name: np.full(self.workers, seconds * self.cluster.crowding) for name, seconds in parts.items()}
+        parts = {
+            name: np.full(self.workers, seconds * self.cluster.oversubscription) for name, seconds in parts.items()
+        }
         return parts | {"all-reduce": parts["all-reduce"] + self._collective_s}
 
     def _memory_parts(self, split: bool) -> Parts:

@@ -11,7 +11,7 @@ from planner import tiers
 from planner.cost import Costs, Estimate
 from planner.moves import moves
 from planner.reasons import reasons
-from planner.search import Current, find_plan, fits
+from planner.search import CurrentPlan, find_plan, fits
 from planner.specs import Cluster, TableSpec, Workload
 
 Report = dict[str, Any]
@@ -138,7 +138,7 @@ def _size_summary(
 def bytes_to_grow(workload: Workload, before: Estimate, cluster: Cluster) -> int:
     """The bytes that move between workers when a run grows from the plan of `before` to `cluster`."""
     old = range(before.plan.workers)
-    after = find_plan(workload, cluster, Current(before.plan, old, _STEPS_LEFT))
+    after = find_plan(workload, cluster, CurrentPlan(before.plan, old, _STEPS_LEFT))
     assert after is not None
     row_bytes = {table.name: table.row_bytes for table in workload.tables}
     return sum(move.bytes for move in moves(before.plan, old, after.plan, range(cluster.workers), row_bytes))

@@ -24,7 +24,7 @@ _LEAST_MOVE_COST = 0.05
 
 
 @dataclass(frozen=True)
-class Current:
+class CurrentPlan:
     """The plan that is in use before a resize."""
 
     plan: Plan
@@ -33,7 +33,7 @@ class Current:
     steps_left: int
 
 
-def find_plan(workload: Workload, cluster: Cluster, current: Current | None = None) -> Estimate | None:
+def find_plan(workload: Workload, cluster: Cluster, current: CurrentPlan | None = None) -> Estimate | None:
     """The best plan found, with its costs, or None if nothing fits. The same inputs always give the same plan.
 
     With `current`, the cost of moving rows from that plan counts too.
@@ -74,7 +74,7 @@ def _fits_memory(workload: Workload, cluster: Cluster) -> bool:
     return exact.improve(costs, move_costs, None) is not None
 
 
-def _move_costs(costs: Costs, current: Current) -> MoveCosts:
+def _move_costs(costs: Costs, current: CurrentPlan) -> MoveCosts:
     """The time to move each table's rows, divided over the remaining steps, which are those that gain from the move."""
     tables = costs.workload.tables
     total_bytes = np.array([table.total_bytes for table in tables], np.float64)
@@ -103,7 +103,7 @@ def _move_costs(costs: Costs, current: Current) -> MoveCosts:
     return MoveCosts((total_bytes[:, None] - stays_if_whole) * byte_s, (total_bytes - stays_if_split) * byte_s)
 
 
-def _left_in_place(costs: Costs, current: Current) -> np.ndarray:
+def _left_in_place(costs: Costs, current: CurrentPlan) -> np.ndarray:
     """A starting point in which a table keeps its owner if that worker stays and has room. Others are unplaced."""
     old_owners = costs.owners_of(current.plan)
     was_split = old_owners == SPLIT

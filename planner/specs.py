@@ -143,7 +143,7 @@ class Cluster:
     #: The number of each worker's machine.
     nodes: tuple[int, ...]
     #: The factor by which all work takes longer. It is above 1 when workers outnumber the cores that they run on.
-    crowding: float = 1.0
+    oversubscription: float = 1.0
     #: The smallest disk space that any worker has, or None if that is not known.
     disk_bytes: int | None = None
 

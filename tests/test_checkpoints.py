@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 
 from orchestrator.checkpoint.history import History
 from orchestrator.checkpoint.manifest import _checksum, manifest_key, read_manifest, saved_steps
-from orchestrator.checkpoint.reader import damage_in, files_of
+from orchestrator.checkpoint.reader import files_of, find_damage
 from orchestrator.driver import checkpoint_schedule, replicas
 from orchestrator.embeddings.storage.arena import Arena
 from orchestrator.embeddings.tracking import dirty_bits
@@ -43,7 +43,7 @@ def manifests(case):
 def assert_nothing_is_left_over(case):
     for key in case.store.list("checkpoints"):
         assert any(key == manifest_key(one.step) or one.uses(key) for one in manifests(case))
-    assert [error for one in manifests(case) for error in damage_in(case.store, one, set())] == []
+    assert [error for one in manifests(case) for error in find_damage(case.store, one, set())] == []
 
 
 @pytest.mark.parametrize("memory", ["1MiB", 1], ids=["set-aside", "over-budget"])
@@ -168,7 +168,7 @@ def test_a_crash_at_any_write_commit_or_deletion_leaves_a_run_that_resumes_right
             crashed.store.put(key, [bytes.fromhex(content)], durable=False)
         if steps := saved_steps(crashed.store):
             assert steps[-1] >= newest
-            assert [error for one in manifests(crashed) for error in damage_in(crashed.store, one, set())] == []
+            assert [error for one in manifests(crashed) for error in find_damage(crashed.store, one, set())] == []
             assert_same(crashed.weights(), expected[newest := steps[-1]])
         if number in (len(changes) // 3, len(changes) // 2):
             again = chained(tmp_path / str(number), keep=1).update(

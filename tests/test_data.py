@@ -10,7 +10,7 @@ import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.checkpoint.initial_rows import seeded
+from orchestrator.checkpoint.initial_rows import initial_values
 from orchestrator.data import cache, columns, pieces, statistics
 from orchestrator.data.batches import read_batches
 from orchestrator.data.files import find_files
@@ -75,7 +75,7 @@ def test_the_order_and_the_first_weights_are_fixed_for_ever():
         262420161,
         22643329,
     ]
-    weight = seeded(TableSpec("user", 9, 3), np.array([5]), seed=7)["weight"]
+    weight = initial_values(TableSpec("user", 9, 3), np.array([5]), seed=7)["weight"]
     assert (weight[0] * 2**29).tolist() == [2760367, -2250823, -346460]
 
 

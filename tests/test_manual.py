@@ -20,7 +20,7 @@ import typer
 import yaml
 
 from orchestrator import cli
-from orchestrator.demo import clicks, lay_out
+from orchestrator.demo import clicks, write_demo
 from orchestrator.job.schema import Job
 from scripts import reference
 from tests.support.runs import ROOT
@@ -123,7 +123,7 @@ def test_the_readmes_commands_run(tmp_path):
 @pytest.mark.parametrize("guide", GUIDES, ids=lambda guide: guide.stem)
 def test_a_guides_job_files_and_its_commands_that_need_no_ray_work(guide, tmp_path):
     set_up_folder(guide, tmp_path)
-    lay_out(tmp_path / "demo")  # the files that `shardwise demo demo` writes before it trains
+    write_demo(tmp_path / "demo")  # the files that `shardwise demo demo` writes before it trains
     scripts = [f"shardwise plan {name} --profile h100 --workers 1:2\n" for name in job_files_of(guide)]
     for script in scripts_of(guide):
         if all(line.startswith(("shardwise init ", "shardwise plan ")) for line in script.splitlines()):

@@ -102,7 +102,7 @@ def test_a_bad_profile_is_named(tmp_path, text, message):
 
 
 def test_plan_and_train_use_what_calibrate_measures(tmp_path):
-    script = "from orchestrator.driver import calibrate as c; c._BUDGETS_S, c._LEAST_PROBES = (0, 0), 3\n"
+    script = "from orchestrator.sizing import calibrate as c; c._BUDGETS_S, c._LEAST_PROBES = (0, 0), 3\n"
     script += "from orchestrator.cli import main; main()"
     subprocess.run([sys.executable, "-c", script, "calibrate", "-o", tmp_path / "p.json"], check=True, timeout=200)
     case = Case(tmp_path, workers={"profile": "p.json"}, model={"use": "dlrm"})

@@ -14,7 +14,7 @@ from planner.moves import count_rounds, in_rounds, moves
 from planner.plan import Placement, Plan, can_split
 from planner.profiles import CPU, GPUS
 from planner.report import bytes_to_grow
-from planner.search import Current, find_plan, fits
+from planner.search import CurrentPlan, find_plan, fits
 from planner.specs import Cluster, DenseSpec, TableSpec, Workload
 from planner.units import GIB, parse_bytes
 
@@ -72,7 +72,7 @@ def test_plans_are_sound_and_repeatable_also_after_a_resize(problem):
     assert find_plan(workload, cluster).plan == estimate.plan
     smaller = Cluster.uniform(cluster.hardware, max(cluster.workers - 1, 1), 2 * max(cluster.memory_bytes))
     new_ranks = [None, *range(cluster.workers - 1)]
-    assert_sound(workload, smaller, find_plan(workload, smaller, Current(estimate.plan, new_ranks, 1000)))
+    assert_sound(workload, smaller, find_plan(workload, smaller, CurrentPlan(estimate.plan, new_ranks, 1000)))
 
 
 def exact_step_s(workload, cluster):
@@ -165,14 +165,16 @@ def test_growing_by_one_moves_little_and_still_evens_out(workers):
     before, cluster = (Cluster.uniform(CPU, count, 1024 * GIB) for count in (workers, workers + 1))
     old = find_plan(workload, before)
     assert bytes_to_grow(workload, old, cluster) <= 1.5 / (workers + 1) * workload.table_bytes
-    grown = find_plan(workload, cluster, Current(old.plan, range(workers), 10**6))
+    grown = find_plan(workload, cluster, CurrentPlan(old.plan, range(workers), 10**6))
     assert grown.step_s <= 1.05 * find_plan(workload, cluster).step_s
 
 
 def test_near_the_end_of_a_run_nothing_is_worth_moving():
     workload = many_tables()
     old = find_plan(workload, Cluster.uniform(CPU, 2, 1024 * GIB)).plan
-    assert find_plan(workload, Cluster.uniform(CPU, 3, 1024 * GIB), Current(old, [0, 1], 1)).plan.tables == old.tables
+    assert (
+        find_plan(workload, Cluster.uniform(CPU, 3, 1024 * GIB), CurrentPlan(old, [0, 1], 1)).plan.tables == old.tables
+    )
 
 
 def test_the_ways_out_are_computed():

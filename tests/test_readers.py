@@ -120,7 +120,7 @@ def test_view_types_are_read_as_text(data, kind, values):
     nested = pa.array([{"tags": [("k", "v")]}] * 4, pa.struct({"tags": pa.map_(pa.string_view(), pa.string_view())}))
     write_parquet(data, pa.table({"label": [0, 7, 1, 0], "user": pa.array(values, kind), "nested": nested}))
     assert decoded(data, skip_bad_rows=1)["user"] == bags_of(values[0], *values[2:])
-    (piece,) = sample_pieces(sources.survey(str(data), "DATA", [], Text(), None), None, 2)
+    (piece,) = sample_pieces(sources.describe_files(str(data), "DATA", [], Text(), None), None, 2)
     assert piece.batch["nested"].to_pylist() == nested.to_pylist()[:2]
 
 
@@ -203,7 +203,7 @@ def test_libffm_words_are_columns_on_request_and_under_version_1(data):
 
 def test_criteo_is_recognized_without_its_label(data):
     data.write_text("\t".join([*map(str, range(13)), *["68fd1e64"] * 26]) + "\n")
-    (file,) = sources.survey(str(data), "DATA", ["I13", "C1"], Text(), None)
+    (file,) = sources.describe_files(str(data), "DATA", ["I13", "C1"], Text(), None)
     (piece,) = read_pieces(sources.spans_of([file], 2**20), ["I13", "C1"])
     assert piece.batch.to_pylist() == [{"I13": "12", "C1": "68fd1e64"}]
     with pytest.raises(UserError, match=r"no column label.*Criteo's test set"):
@@ -212,7 +212,7 @@ def test_criteo_is_recognized_without_its_label(data):
 
 def test_columns_with_values_and_no_header_are_known(data):
     data.write_text(",label,user,,\n0,1,a,x,\n1,0,b,,\n")
-    assert sources.unnamed_fields(sources.survey(str(data), "DATA", ["label"], Text(), None)) == [1, 4]
+    assert sources.unnamed_fields(sources.describe_files(str(data), "DATA", ["label"], Text(), None)) == [1, 4]
 
 
 # JSON Lines.

@@ -66,7 +66,7 @@ def test_a_live_driver_is_left_alone_and_hears_requests(store):
 
 
 def test_a_driver_that_was_taken_for_dead_is_fenced_off(store, monkeypatch):
-    monkeypatch.setattr(holder, "_SILENT", 4)
+    monkeypatch.setattr(holder, "_SILENT_AFTER_POLLS", 4)
     frozen = RunLease(store, LIMITS)
     RunLease(store, LIMITS)
     with pytest.raises(FencedError):

@@ -14,7 +14,7 @@ from tests.support.reference import expected_weights
 from tests.support.runs import assert_same
 
 
-@pytest.mark.skipif(not products._SUITS, reason="oneDNN is used only on x86-64")
+@pytest.mark.skipif(not products._HAS_ONEDNN, reason="oneDNN is used only on x86-64")
 @pytest.mark.parametrize("shape", [(700, 40), (70, 10, 40)])
 def test_large_linear_layers_through_onednn_match_torchs(shape):
     torch.manual_seed(0)
@@ -32,7 +32,7 @@ def test_large_linear_layers_through_onednn_match_torchs(shape):
         assert torch.equal(quick(given), plain(given))
 
 
-@pytest.mark.skipif(not products._SUITS, reason="oneDNN is used only on x86-64")
+@pytest.mark.skipif(not products._HAS_ONEDNN, reason="oneDNN is used only on x86-64")
 def test_onednn_is_given_no_slice_of_a_wider_tensor(monkeypatch):
     factors, real = [], products.onednn_linear
     monkeypatch.setattr(products, "onednn_linear", lambda *given: factors.extend(given[:2]) or real(*given))

@@ -13,7 +13,7 @@ import pytest
 import shardwise
 from orchestrator.checkpoint.history import History
 from orchestrator.checkpoint.manifest import manifest_key, read_manifest, saved_points, saved_steps
-from orchestrator.checkpoint.reader import damage_in
+from orchestrator.checkpoint.reader import find_damage
 from orchestrator.errors import ShardwiseError, UserError
 from orchestrator.serving import export
 from orchestrator.store.folder import FolderStore
@@ -31,7 +31,7 @@ def saving_often(folder, keep=3):
 
 def assert_all_whole(store):
     for point in saved_points(store):
-        assert list(damage_in(store, read_manifest(store, *point), set())) == []
+        assert list(find_damage(store, read_manifest(store, *point), set())) == []
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import shardwise
 from orchestrator.checkpoint.history import History
 from orchestrator.checkpoint.manifest import saved_steps
-from orchestrator.telemetry.report import on_one_clock, time_spent_s
+from orchestrator.telemetry.report import time_spent_s, with_elapsed_time
 from tests.support.reference import expected_weights
 from tests.support.runs import Case, assert_same
 
@@ -100,7 +100,7 @@ def test_useful_time_leaves_out_pauses_repeats_and_the_time_between_drivers():
         {"event": "started", "time": 900, "step": 17},
         {"event": "finished", "time": 913, "step": 30},
     ]
-    assert time_spent_s(on_one_clock(events)) == {"useful steps": 30, "recovery": 2, "steps done twice": 7}
+    assert time_spent_s(with_elapsed_time(events)) == {"useful steps": 30, "recovery": 2, "steps done twice": 7}
 
 
 @pytest.mark.parametrize(

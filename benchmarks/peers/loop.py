@@ -27,7 +27,7 @@ class _Rank:
         import torch
 
         from benchmarks.peers.stock import Samples, Trainer
-        from orchestrator.checkpoint.initial_rows import seeded
+        from orchestrator.checkpoint.initial_rows import initial_values
 
         vars(self).pop("_trainer", None)
         gc.collect()
@@ -38,7 +38,7 @@ class _Rank:
         )
         for table in table_specs(job):
             for shard in state[f"tables.embedding_bags.{table.name}.weight"].local_shards():
-                shard.tensor.detach().copy_(torch.from_numpy(seeded(table, np.arange(table.rows), 0)["weight"]))
+                shard.tensor.detach().copy_(torch.from_numpy(initial_values(table, np.arange(table.rows), 0)["weight"]))
         shares = (order.share(step, self._rank, self._world) for step in range(order.steps_per_epoch))
         self._batches = itertools.cycle([data.of(order.rows_at(0, np.array(share))) for share in shares])
         return [self._trainer.step(next(self._batches)) for _ in range(steps)]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from orchestrator.checkpoint.initial_rows import seeded
+from orchestrator.checkpoint.initial_rows import initial_values
 from orchestrator.checkpoint.manifest import CheckpointRef
 from orchestrator.checkpoint.reader import Put, fill_from_layers
 from orchestrator.store import open_store
@@ -35,7 +35,7 @@ def fill(
         rows_in_base = source.manifest.origin.job.rows_of(rows.table) if source and source.manifest.base else 0
         beyond_base = Rows(rows.table, max(rows.start, rows_in_base), rows.stop)
         for chunk in beyond_base.chunks(max(_CHUNK_BYTES // table.row_bytes, 1)):
-            put(chunk, None, seeded(table, chunk.numbers, seed))
+            put(chunk, None, initial_values(table, chunk.numbers, seed))
     if source and by_table:
         fill_from_layers(open_store(source.location), source.manifest, by_table, put)
 
@@ -55,7 +55,7 @@ def read_range(source: CheckpointRef, table: TableSpec, rows: Rows, names: Itera
 
 def read_rows(source: CheckpointRef, table: TableSpec, rows: np.ndarray) -> dict[str, np.ndarray]:
     """Read the weights and optimizer state of `rows`, which ascend. Only files that may hold one of them are read."""
-    found = seeded(table, rows, source.manifest.origin.job.train.seed)
+    found = initial_values(table, rows, source.manifest.origin.job.train.seed)
 
     def put(span: Rows, index: np.ndarray | None, parts: Mapping[str, np.ndarray]) -> None:
         positions = np.arange(*np.searchsorted(rows, [span.start, span.stop]))

@@ -15,7 +15,7 @@ from planner.specs import TableSpec
 SCALE = 2.0**-6
 
 
-def seeded(table: TableSpec, rows: np.ndarray, seed: int) -> dict[str, np.ndarray]:
+def initial_values(table: TableSpec, rows: np.ndarray, seed: int) -> dict[str, np.ndarray]:
     """Return the initial values of `rows`, by part: uniform random weights, and optimizer state of zero."""
     parts = {part.name: np.zeros((len(rows), part.width), np.float32) for part in table.parts}
     key = uint64(xxhash.xxh64_intdigest(table.name.encode(), seed))

@@ -179,7 +179,7 @@ def _checksum(content: Any) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(content).encode())
 
 
-def remembered(last: Manifest | None, requests: Sequence[str]) -> tuple[str, ...]:
+def recent_requests(last: Manifest | None, requests: Sequence[str]) -> tuple[str, ...]:
     """Return the request names for a new manifest: the latest ones of `last`, followed by `requests`."""
     earlier = last.requests[-_REMEMBERED_REQUESTS:] if last else ()
     return (*earlier, *requests)

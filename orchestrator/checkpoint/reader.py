@@ -78,7 +78,7 @@ def put_rows(arrays: Mapping[str, np.ndarray], stored: Rows, wanted: Rows, put: 
     put(wanted, index, {name: values[selected] for name, values in parts.items()})
 
 
-def damage_in(store: Store, manifest: Manifest, verified: set[str]) -> Iterator[DamagedError]:
+def find_damage(store: Store, manifest: Manifest, verified: set[str]) -> Iterator[DamagedError]:
     """Read every file of a checkpoint, and yield an error for each damaged one.
 
     Checkpoints share files, so the keys of good files are added to `verified`, and those files are not read again.

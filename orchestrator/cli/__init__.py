@@ -187,11 +187,11 @@ def stop(
     ] = False,
 ) -> None:
     """Ask a running job to finish its step, save and exit."""
-    from orchestrator.control.commands import request_stop, take_from_silent_driver
+    from orchestrator.control.commands import force_stop, request_stop
     from orchestrator.store import open_store
 
     store = open_store(run)
-    if force and take_from_silent_driver(store):
+    if force and force_stop(store):
         print("The run is now stopped, at its last checkpoint.", file=sys.stderr)
         return
     holder = request_stop(store)
@@ -231,10 +231,10 @@ def demo(
     ),
 ) -> None:
     """Generate a click log, plan, train on two workers, and write a report."""
-    from orchestrator.demo import lay_out
+    from orchestrator.demo import write_demo
 
     demo_files.check_replaceable(folder)
-    job_file = lay_out(folder)
+    job_file = write_demo(folder)
     demo_files.record(folder, demo_files.INPUTS)
     run = str(folder / "run")
     try:

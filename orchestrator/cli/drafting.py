@@ -23,7 +23,7 @@ from orchestrator.data.guess import DataSet, Guess, guess
 from orchestrator.data.holdout import holdout_warnings
 from orchestrator.data.layout import MAX_TABLE_ROWS
 from orchestrator.data.rules import ValueRules
-from orchestrator.data.sources import estimated_rows, open_sources, survey, unnamed_fields
+from orchestrator.data.sources import describe_files, estimated_rows, open_sources, unnamed_fields
 from orchestrator.errors import UserError
 from orchestrator.job import strict_yaml
 from orchestrator.job.data import Label, Text
@@ -41,7 +41,7 @@ def draft(data: str, job_file: Path, label: dict[str, Any], text: Text, skip_bad
     `label` has the label column's `name`, and `positive` or `threshold` if the command line gave them.
     """
     pattern = absolute_path(data)
-    files = survey(pattern, "DATA", [label["name"]], text, None)
+    files = describe_files(pattern, "DATA", [label["name"]], text, None)
     pieces = sampled_pieces(files, None)
     skipped = Skipped(skip_bad_rows)
     for piece in pieces:

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from orchestrator.checkpoint.manifest import DamagedError, Manifest, read_manifest, saved_points
-from orchestrator.checkpoint.reader import damage_in
+from orchestrator.checkpoint.reader import find_damage
 from orchestrator.errors import ShardwiseError, UserError
 from orchestrator.store import Store
 from planner.units import counted, show_bytes
@@ -26,7 +26,7 @@ def list_checkpoints(store: Store, verify: bool) -> None:
             line = _summary(manifest)
             if point.step == best_step:
                 line += ", the best"
-            damage = list(damage_in(store, manifest, verified_files)) if verify else []
+            damage = list(find_damage(store, manifest, verified_files)) if verify else []
         except DamagedError as error:
             line = "unreadable"
             damage = [error]

@@ -30,7 +30,7 @@ def request_stop(store: Store) -> LeaseHolder | None:
     return holder
 
 
-def take_from_silent_driver(store: Store) -> bool:
+def force_stop(store: Store) -> bool:
     """Mark the run as stopped if its driver is silent, and return whether it was.
 
     Should that driver wake, it writes nothing more, so its steps since the last checkpoint are lost.

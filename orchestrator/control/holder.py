@@ -17,7 +17,7 @@ from orchestrator.checkpoint.retention import Inventory
 from orchestrator.store import Store, read_optional
 
 #: A holder counts as silent once its status has not changed for this long, in units of the store's `poll_s`.
-_SILENT = 60
+_SILENT_AFTER_POLLS = 60
 
 #: A holder is `alive` if its status keeps changing, and `ended` if its status says so. It is `gone` if its process is
 #: known not to exist, and `silent` if its status does not change and nothing more is known.
@@ -116,7 +116,7 @@ def find_holder(store: Store) -> LeaseHolder | None:
     unwritten_status = {"state": "starting", "step": 0, "workers": [], "time": claim["time"]}
     status = read_control(store, number, "status") or unwritten_status
     first_status = status
-    deadline = time.monotonic() + _SILENT * store.poll_s
+    deadline = time.monotonic() + _SILENT_AFTER_POLLS * store.poll_s
     while status["state"] not in ("finished", "stopped", "failed"):
         if status != first_status:
             return LeaseHolder(number, claim, status, "alive")

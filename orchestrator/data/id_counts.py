@@ -1,7 +1,7 @@
 """Builds the vocabularies of exact tables by counting their ids, as a map-reduce through files in the run folder.
 
 `count_stripe` counts one stripe of the data. `merge` adds up the stripes' counts for one table and one range of the
-ids' hashes. `conclude` writes a table's vocabulary from the merged counts. Each is a task that can run on any node,
+ids' hashes. `write_vocabulary` writes a table's vocabulary from the merged counts. Each is a task that can run on any node,
 and `prepare/vocabularies.py` schedules them.
 """
 
@@ -130,7 +130,7 @@ def merge(
     return number, merged_key
 
 
-def conclude(
+def write_vocabulary(
     store: Store, keys: Sequence[str], number: int, most_ids: int, old: Vocabulary | None
 ) -> tuple[int, tuple[str, int, str], int]:
     """Writes one table's vocabulary from the files of `merge`. Beyond `most_ids`, the rarest new ids are dropped.

@@ -151,7 +151,7 @@ def open_sources(job: Job, role: Literal["train", "eval"]) -> Sources:
     key = f"data.{role}"
     pattern = getattr(job.data, role)
     try:
-        files = survey(pattern, key, layout.columns, layout.text, layout.numeric_columns, layout=layout)
+        files = describe_files(pattern, key, layout.columns, layout.text, layout.numeric_columns, layout=layout)
     except MissingDataError as error:
         if "://" in pattern:
             raise
@@ -162,7 +162,7 @@ def open_sources(job: Job, role: Literal["train", "eval"]) -> Sources:
     return Sources(key, files, layout)
 
 
-def survey(
+def describe_files(
     pattern: str,
     key: str,
     wanted: Sequence[str],

@@ -50,7 +50,7 @@ def clicks() -> pa.Table:
     )
 
 
-def lay_out(folder: Path) -> Path:
+def write_demo(folder: Path) -> Path:
     """Write the data and the job file, in place of an earlier demo's. Returns the job file."""
     job = Path(__file__).with_name("job.yaml").read_text()
     if folder.exists() and any(folder.iterdir()) and not (folder / _MARKER).exists():

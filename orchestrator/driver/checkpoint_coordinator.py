@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 
-from orchestrator.checkpoint.manifest import EvalState, Layer, Manifest, Origin, remembered
+from orchestrator.checkpoint.manifest import EvalState, Layer, Manifest, Origin, recent_requests
 from orchestrator.checkpoint.retention import Retention
 from orchestrator.driver.checkpoint_schedule import CheckpointSchedule, Due
 from orchestrator.driver.pending_write import PendingSave, PendingWrite
@@ -131,7 +131,7 @@ class CheckpointCoordinator:
             self._restore_point.on_loaded()
         else:
             self._schedule.count_from(step)
-        self._events.wait_out_storage(lambda: self._retention.go_back_to(self._restore_point.checkpoint))
+        self._events.retry_storage(lambda: self._retention.go_back_to(self._restore_point.checkpoint))
         self._retention.clear_unfinished()
 
     def _finish_base(self, write: PendingWrite) -> None:
@@ -152,7 +152,7 @@ class CheckpointCoordinator:
             dense=dense,
             base=base,
             deltas=deltas,
-            requests=remembered(last, save.row_requests),
+            requests=recent_requests(last, save.row_requests),
             eval_state=save.eval_state,
         )
         self._retention.commit(manifest)

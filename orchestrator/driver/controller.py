@@ -298,7 +298,7 @@ class Controller:
 
     def _on_checkpoint_damaged(self, damage: DamagedError) -> None:
         self._end_group()
-        self._events.wait_out_storage(lambda: self._restore_point.pass_over(damage))
+        self._events.retry_storage(lambda: self._restore_point.pass_over(damage))
 
     def _repair_cache(self, damage: CacheDamagedError) -> None:
         """All workers are replaced, since each may have its own copy of the damaged file."""
@@ -307,7 +307,7 @@ class Controller:
         self._end_group()
         self._count_failure(str(damage))
         self._lease.publish("preparing", self._step, [])
-        self._events.wait_out_storage(lambda: self._rebuild_cache(damage))
+        self._events.retry_storage(lambda: self._rebuild_cache(damage))
         self._without_group_since = self._now()
 
     def _end_group(self) -> None:

@@ -30,7 +30,7 @@ class Planning:
             self._fits[cluster] = search.fits(self.workload, cluster)
         return self._fits[cluster]
 
-    def plan(self, workers: Sequence[WorkerInfo], current: search.Current | None) -> Estimate:
+    def plan(self, workers: Sequence[WorkerInfo], current: search.CurrentPlan | None) -> Estimate:
         cluster = self._cluster_of(workers)
         estimate = search.find_plan(self.workload, cluster, current)
         assert estimate is not None, "only workers that fit are chosen"
@@ -52,7 +52,7 @@ class Planning:
             hardware=self._hardware or (CPU if gpu is None else gpu_named(gpu) or GPUS["a10g"]),
             memory_bytes=tuple(self._memory_bytes(worker, workers_on[worker.host]) for worker in workers),
             nodes=tuple(node_numbers[worker.host] for worker in workers),
-            crowding=max(1.0, *(workers_on[worker.host] * threads / worker.cores for worker in workers)),
+            oversubscription=max(1.0, *(workers_on[worker.host] * threads / worker.cores for worker in workers)),
             disk_bytes=self._disk_bytes(workers, workers_on),
         )
 

@@ -19,7 +19,7 @@ from orchestrator.worker.protocol import RankAssignment, ReshardPlan, TrainConte
 from planner.cost import Estimate
 from planner.moves import Move, count_rounds, moves
 from planner.plan import Plan
-from planner.search import Current
+from planner.search import CurrentPlan
 
 #: Calls a method on some workers, each with its own arguments, and returns their results.
 Call = Callable[[str, Mapping[int, tuple[Any, ...]]], list[Any]]
@@ -75,7 +75,7 @@ class Resharder:
             if self.current:
                 ranks = {worker: rank for rank, worker in enumerate(workers)}
                 new_ranks = [ranks.get(worker) for worker in self.current.workers]
-                current = Current(self.current.plan, new_ranks, self._context.last_step - step)
+                current = CurrentPlan(self.current.plan, new_ranks, self._context.last_step - step)
             self._planned_ahead = workers, self._planning.plan(self._pool.infos(workers), current)
         return self._planned_ahead[1]
 

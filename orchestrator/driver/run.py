@@ -118,8 +118,8 @@ def _prepare_and_train(
     context = run_spec.train_context(spec, splits, lease.store.location, lease.key)
     backend.set_context(context)
     events = EventLogger(lease.store, context, progress, backend)
-    restore_point = events.wait_out_storage(lambda: RestorePoint(history, spec.starting_point))
-    row_requests = events.wait_out_storage(lambda: lease.open_request_queue(spec.origin))
+    restore_point = events.retry_storage(lambda: RestorePoint(history, spec.starting_point))
+    row_requests = events.retry_storage(lambda: lease.open_request_queue(spec.origin))
     controller = Controller(
         context=context,
         backend=backend,

@@ -37,7 +37,7 @@ class Change:
         return self.key.endswith(".lr") and not self.key.startswith("model.")
 
     @property
-    def keeps_the_shape(self) -> bool:
+    def keeps_state_valid(self) -> bool:
         """Whether the old weights and optimizer state mean the same under the new value."""
         is_optimizer_key = ".optimizer." in f".{self.key}" and not self.key.startswith("model.")
         if is_optimizer_key:

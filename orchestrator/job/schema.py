@@ -281,7 +281,7 @@ class Job(Section):
         }
         return self.model_copy(update={"tables": tables})
 
-    def continuing(self, stored: "Job") -> "Job":
+    def with_behavior_version_of(self, stored: "Job") -> "Job":
         """This job as it continues from `stored`: it takes that job's behavior version, unless it states its own."""
         if "behavior_version" in self.model_fields_set:
             return self

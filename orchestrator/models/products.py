@@ -12,13 +12,13 @@ from orchestrator.models.torch_private import onednn_linear
 _LEAST_WORK = 2**22
 _LEAST_WIDTH = 8
 #: Whether this machine can use oneDNN.
-_SUITS = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
+_HAS_ONEDNN = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
 
 
 def speed_up(model: nn.Module) -> None:
     """Switch the model's `nn.Linear` layers, but not subclasses, to oneDNN. They keep their parameters and hooks."""
     for layer in model.modules():
-        if _SUITS and type(layer) is nn.Linear and min(layer.weight.shape) >= _LEAST_WIDTH:
+        if _HAS_ONEDNN and type(layer) is nn.Linear and min(layer.weight.shape) >= _LEAST_WIDTH:
             layer.__class__ = Linear
 
 

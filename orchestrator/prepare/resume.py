@@ -77,7 +77,7 @@ def start_from(origin: Origin, parent: CheckpointRef) -> tuple[Origin, StartingP
     manifest = parent.manifest
     old = manifest.origin
     found = [change for change in changes(old.job, origin.job) if not _grows_exact_table(change, origin.job)]
-    refused = [str(change) for change in found if not change.keeps_the_shape]
+    refused = [str(change) for change in found if not change.keeps_state_valid]
     refused += _model_changes(parent.location, old, origin)
     if refused:
         raise UserError(

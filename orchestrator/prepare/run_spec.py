@@ -68,7 +68,7 @@ def check(job: Job, history: History) -> RunSpec:
     checkpoint = history.newest()
     parent = None if checkpoint else parent_checkpoint(job, history.warn)
     if earlier := checkpoint or (parent and parent.manifest):
-        job = job.continuing(earlier.origin.job)
+        job = job.with_behavior_version_of(earlier.origin.job)
     train_sources = open_sources(job, "train")
     eval_sources = open_sources(job, "eval") if job.data.eval else None
     origin = origin_of(job, train_sources, source)

@@ -43,7 +43,9 @@ def assign_rows(
         most_ids = (job.tables[name].rows or MAX_TABLE_ROWS) - 1  # one row is shared by all unknown ids
         tasks.append((merged_keys[number], number, most_ids, old.get(name)))
     files = {}
-    for number, (key, size_bytes, checksum), left_out in sorted(runner.run(id_counts.conclude, tasks, "Counting ids")):
+    for number, (key, size_bytes, checksum), left_out in sorted(
+        runner.run(id_counts.write_vocabulary, tasks, "Counting ids")
+    ):
         name = names[number]
         files[name] = File(key=key, bytes=size_bytes, checksum=checksum)
         _report(name, len(Vocabulary(runner.store.location, key)), old.get(name), left_out, runner)

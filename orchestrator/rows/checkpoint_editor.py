@@ -9,7 +9,7 @@ import numpy as np
 from orchestrator.checkpoint import tensorfile
 from orchestrator.checkpoint.fill import read_rows
 from orchestrator.checkpoint.history import History
-from orchestrator.checkpoint.manifest import CheckpointRef, File, Layer, Manifest, Point, remembered
+from orchestrator.checkpoint.manifest import CheckpointRef, File, Layer, Manifest, Point, recent_requests
 from orchestrator.checkpoint.reader import files_of, read_file
 from orchestrator.checkpoint.retention import Retention
 from orchestrator.checkpoint.writer import new_folder, write_layer, write_rows
@@ -83,7 +83,7 @@ def edit(
             "step": step,
             "edit": edit_number,
             "deltas": deltas,
-            "requests": remembered(manifest, [request.name]),
+            "requests": recent_requests(manifest, [request.name]),
         }
         if manifest.eval_state:  # the metrics were measured on the rows before the edit
             changed["eval_state"] = manifest.eval_state.model_copy(update={"metrics": {}})

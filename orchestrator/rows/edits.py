@@ -38,10 +38,10 @@ def carry_out(request: Request, chunks: Iterable[Arrays], model: RowAccess, orig
 
 def _applied(origin: Origin, name: str, index: np.ndarray, parts: Arrays, gradient: np.ndarray, step: int) -> Arrays:
     """Return the rows' weights and optimizer state after one optimizer step with `gradient`."""
-    from orchestrator.embeddings.backends.cpu_kernel_calls import stepped
+    from orchestrator.embeddings.backends.cpu_kernel_calls import apply_gradient
 
     table = table_spec(origin.job, name)
-    updated = stepped(origin.job, table, index, parts, gradient, step, origin.earlier_steps)
+    updated = apply_gradient(origin.job, table, index, parts, gradient, step, origin.earlier_steps)
     if not all(np.isfinite(values).all() for values in updated.values()):
         raise UserError(
             f"Table {name}: these gradients would make a row infinite, so none was applied. Scale them down."

@@ -8,7 +8,7 @@ from typing import Any
 from orchestrator.data.dialect import Dialect, FileStart, sniff
 from orchestrator.data.files import absolute_path
 from orchestrator.data.layout import Layout
-from orchestrator.data.sources import Sources, survey
+from orchestrator.data.sources import Sources, describe_files
 from orchestrator.errors import UserError
 from orchestrator.job.data import Text
 from orchestrator.job.load import load_job
@@ -68,7 +68,9 @@ def find(
         return read_as(names=required) if lacks_label else dialect
 
     wanted = list(dict.fromkeys([*layout.columns, *extra_columns]))
-    files = survey(absolute_path(data), "DATA", wanted, layout.text, layout.numeric_columns, detect_dialect, layout)
+    files = describe_files(
+        absolute_path(data), "DATA", wanted, layout.text, layout.numeric_columns, detect_dialect, layout
+    )
     if table := next((file.ignored_table for file in files if file.ignored_table), None):
         warn(
             f"Warning: {data} holds files of {table}. A model of behavior_version 1 reads them all, with any rows that "

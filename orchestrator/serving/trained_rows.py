@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from orchestrator.checkpoint.initial_rows import seeded
+from orchestrator.checkpoint.initial_rows import initial_values
 from orchestrator.job.schema import Job
 from planner.specs import TableSpec
 
@@ -38,7 +38,7 @@ class TrainedRows:
         for start in range(0, len(weights), _BLOCK_ROWS):
             block = weights[start : start + _BLOCK_ROWS]
             rows = first_row + start + np.arange(len(block))
-            changed = (block != seeded(self._table, rows, self._seed)["weight"]).any(axis=1)
+            changed = (block != initial_values(self._table, rows, self._seed)["weight"]).any(axis=1)
             first_byte = rows[0] // 8
             self._bitmap[first_byte : first_byte + bitmap_bytes(len(rows))] = np.packbits(changed, bitorder="little")
             self._all_changed = self._all_changed and bool(changed.all())

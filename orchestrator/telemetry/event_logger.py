@@ -60,7 +60,7 @@ class EventLogger:
 
     def started(self, step: int, estimate: Estimate, workload: Workload, info: WorkerInfo) -> None:
         plan = estimate.plan
-        self.wait_out_storage(lambda: self._store.delete(RESULT_KEY))
+        self.retry_storage(lambda: self._store.delete(RESULT_KEY))
         self._event("started", step=step, workers=plan.workers)
         self._log_new_plan(estimate)
         row_wise = sum(placement.owner is None for placement in plan.tables.values())
@@ -137,7 +137,7 @@ class EventLogger:
             self.say(f"Warning: storage failed, and will be tried again: {text}.")
             self._event("storage_error", cause=text)
 
-    def wait_out_storage(self, action: Callable[[], Result]) -> Result:
+    def retry_storage(self, action: Callable[[], Result]) -> Result:
         """Do something that the run cannot go on without. Storage errors are retried for `checkpoint.retry_s`."""
 
         def report(error: OSError) -> bool:
@@ -178,7 +178,7 @@ class EventLogger:
 
     def finished(self, result: dict[str, Any]) -> None:
         self._log_measurements()
-        self.wait_out_storage(lambda: self._store.put(RESULT_KEY, [json.dumps(result, indent=2).encode(), b"\n"]))
+        self.retry_storage(lambda: self._store.put(RESULT_KEY, [json.dumps(result, indent=2).encode(), b"\n"]))
         self._event("finished", step=result["steps"], samples=result["samples"])
         if result.get("stopped_early"):
             self.say(f"Stopped early (evaluation.patience). Step {result['best']['step']:,} was the best: use --best.")

@@ -29,7 +29,7 @@ _MOST_LINES = 200
 
 def report(store: Store) -> str:
     status = read_status(store)
-    events = on_one_clock(read_events(store))
+    events = with_elapsed_time(read_events(store))
     page = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     page.filters.update(bytes=show_bytes, seconds=show_seconds, count="{:,.0f}".format, share="{:.0%}".format)
     span_s = events[-1]["at_s"] if events else 0
@@ -57,7 +57,7 @@ def report(store: Store) -> str:
     )
 
 
-def on_one_clock(events: list[Event]) -> list[Event]:
+def with_elapsed_time(events: list[Event]) -> list[Event]:
     """Return the events from the first start on, each with `at_s`: the time for which the run had been running.
 
     The time between one driver's last event and the next driver's start does not count.
@@ -84,7 +84,7 @@ def on_one_clock(events: list[Event]) -> list[Event]:
 
 
 def time_spent_s(events: list[Event]) -> dict[str, float]:
-    """Divide the run's time into useful steps and each kind of overhead. The events come from `on_one_clock`."""
+    """Divide the run's time into useful steps and each kind of overhead. The events come from `with_elapsed_time`."""
     spent_s = defaultdict[str, float](float)
     step = 0
     step_s = 0.0

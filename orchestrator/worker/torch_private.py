@@ -1,4 +1,4 @@
-"""Everything private to torch that Shardwise relies on. `tests/test_links.py` covers each."""
+"""Everything private to torch that Shardwise relies on. `tests/test_process_groups.py` covers each."""
 
 import os
 import socket

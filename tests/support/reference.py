@@ -10,7 +10,7 @@ import torch
 import xxhash
 from torch.nn.functional import binary_cross_entropy_with_logits, mse_loss
 
-from orchestrator.checkpoint.initial_rows import seeded
+from orchestrator.checkpoint.initial_rows import initial_values
 from orchestrator.data.order import SampleOrder
 from orchestrator.job.workload import table_specs
 from orchestrator.models.build import build_model, model_class
@@ -38,7 +38,7 @@ class Reference:
         self.optimizer = optimizer([*self.model.parameters(), *self.positions.values()])
         self.tables, self.state = {}, {name: {} for name in job.tables}
         for table in table_specs(job):
-            weight = seeded(replace(table, half=False), np.arange(table.rows), job.train.seed)["weight"]
+            weight = initial_values(replace(table, half=False), np.arange(table.rows), job.train.seed)["weight"]
             self.tables[table.name] = torch.from_numpy(weight).requires_grad_()
 
     def bag(self, sample, name):

@@ -151,10 +151,10 @@ def prepared(case, job):
     """All of the job's training data, decoded in this process."""
     sources = open_sources(job, "train")
     stripes = enumerate(sources.stripes)
-    receipts = {
+    manifests = {
         n: cache.write_stripe(case.store, sources.cache_folder, n, spans, sources.layout) for n, spans in stripes
     }
-    return splits_of(job.data, cache.dataset_of(sources, receipts), None)[0]
+    return splits_of(job.data, cache.dataset_of(sources, manifests), None)[0]
 
 
 def assert_same(actual, expected, tolerance=1e-5):

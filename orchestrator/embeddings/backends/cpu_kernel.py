@@ -304,9 +304,9 @@ def _step_rows(
         if s.max_norm:
             _scale(w, w, min(s.max_norm / math.sqrt(_squares(w, size)), 1.0), size)
         if half:
-            dice = uint64(table.key) ^ (uint64(s.step) * uint64(0xD1B54A32D192ED03))
+            step_key = uint64(table.key) ^ (uint64(s.step) * uint64(0xD1B54A32D192ED03))
             number = table.first_row + (simd.load_int32(table.slot_records + 16 * row) if table.slot_records else row)
-            _round_to_half(stored, w, table.dim, dice + uint64(number) * uint64(0xAEF17502108EF2D9))
+            _round_to_half(stored, w, table.dim, step_key + uint64(number) * uint64(0xAEF17502108EF2D9))
 
 
 _IDS, _WEIGHTS, _GRADIENT = types.int64[::1], types.float32[::1], types.float32[:, :]

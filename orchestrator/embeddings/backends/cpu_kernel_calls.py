@@ -13,7 +13,7 @@ from planner.specs import TableSpec
 NO_WEIGHTS = np.empty(0, np.float32)
 
 
-def shard_of(
+def shard_addresses(
     job: Job, table: TableSpec, parts: Mapping[str, np.ndarray], first_row: int, slot_records: np.ndarray | None
 ) -> cpu_kernel.ShardAddresses:
     """Describe a shard to the kernel. The result holds raw addresses, so the caller must keep the arrays alive."""
@@ -38,7 +38,7 @@ def settings_of(settings: SparseOptimizer) -> cpu_kernel.Settings:
     return cpu_kernel.Settings(*(float(values.get(name) or 0) for name in cpu_kernel.Settings._fields))
 
 
-def stepped(
+def apply_gradient(
     job: Job,
     table: TableSpec,
     rows: np.ndarray,
@@ -55,6 +55,6 @@ def stepped(
     places = np.arange(len(rows) + 1)
     gradient = np.pad(gradient, ((0, 0), (0, table.padded_dim - table.dim)))
     cpu_kernel.update_rows(
-        shard_of(job, table, padded, 0, slot_records), now, places[:-1], places, NO_WEIGHTS, gradient, 0, 1
+        shard_addresses(job, table, padded, 0, slot_records), now, places[:-1], places, NO_WEIGHTS, gradient, 0, 1
     )
     return {part.name: padded[part.name][:, : part.width] for part in table.parts}

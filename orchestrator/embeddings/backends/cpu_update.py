@@ -10,7 +10,7 @@ from torch import Tensor
 
 from orchestrator.embeddings import torchrec_private
 from orchestrator.embeddings.backends import cpu_kernel
-from orchestrator.embeddings.backends.cpu_kernel_calls import NO_WEIGHTS, settings_of, shard_of
+from orchestrator.embeddings.backends.cpu_kernel_calls import NO_WEIGHTS, settings_of, shard_addresses
 from orchestrator.embeddings.storage.arena import Arena
 from orchestrator.embeddings.storage.row_cache import RowCache
 from orchestrator.job.optimizers import SparseOptimizer
@@ -44,7 +44,7 @@ class CpuUpdate:
         for rows, features in zip(held, torchrec_private.feature_counts(kernel), strict=True):
             cache = row_caches.get(rows.table)
             slot_records = cache.slot_records if cache else None
-            addresses = shard_of(job, arena.tables[rows.table], arena.view(rows), rows.start, slot_records)
+            addresses = shard_addresses(job, arena.tables[rows.table], arena.view(rows), rows.start, slot_records)
             optimizer = job.sparse_of(rows.table)
             self._tables.append(_Table(addresses, optimizer, settings_of(optimizer), features))
         torchrec_private.replace_backward(kernel, self._update)
