@@ -27,7 +27,7 @@ Where a new file format goes
 Write a module beside `parquet.py` that yields Arrow record batches of bounded size. Then connect it in two files:
 
 - In `sources.py`, recognize the format in `_describe_file`, check there that the wanted columns exist, and return the
-  file's Arrow schema. `DataFile` now takes every file without a `dialect` for Parquet, so give it a field for the
+  file's Arrow schema. `DataFile` treats every file without a `dialect` as Parquet, so give it a field for the
   format. If the format has blocks that can be read independently, put their rows and bytes in `DataFile.groups`, and
   `spans_of`, `DataFile.rows` and `estimated_rows` work as they are. Otherwise give each of those three a branch.
 - In `pieces.py`, add a function like `_parquet_pieces`, and a branch for it in `read_pieces`.

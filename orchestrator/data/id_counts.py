@@ -1,8 +1,8 @@
 """Builds the vocabularies of exact tables by counting their ids, as a map-reduce through files in the run folder.
 
 `count_stripe` counts one stripe of the data. `merge` adds up the stripes' counts for one table and one range of the
-ids' hashes. `write_vocabulary` writes a table's vocabulary from the merged counts. Each is a task that can run on any node,
-and `prepare/vocabularies.py` schedules them.
+ids' hashes. `write_vocabulary` writes a table's vocabulary from the merged counts. Each is a task that can run on any
+node, and `prepare/vocabularies.py` schedules them.
 """
 
 from collections.abc import Iterable, Sequence

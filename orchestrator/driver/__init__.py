@@ -1,5 +1,6 @@
 """The driver: the process that `shardwise train` starts. It owns the workers, the plan and the commits of checkpoints.
 
-It sends no message for a step. `run` sets a run up, `policy` decides what to do next, and `controller` does it.
+Workers run many steps for each call of the driver.
+`run` sets a run up, `policy` decides what to do next, and `controller` does it.
 `worker_pool` starts, watches and replaces workers, and is where a dead one is noticed. `resharder` conducts a resize.
 """

@@ -82,7 +82,7 @@ class ModelState:
         self.step = step
 
     def roll_back(self, step: int, own_rows: bool, replica_rows: bool) -> None:
-        """Go back to a commit of peer memory, and hold this worker's own rows of then, its replica's, or both."""
+        """Go back to a commit of peer memory, and hold that step's rows: this worker's own, its replica's, or both."""
         rollback = self._take_rollback()
         assert rollback is not None
         if own_rows:
@@ -118,7 +118,7 @@ class ModelState:
         return rollback
 
     def _undo_to(self, step: int | None) -> Mapping[str, Rows]:
-        """Roll the rows back to a step if the undo log reaches it. Returns the rows that are then of that step."""
+        """Roll the rows back to a step if the undo log reaches it. Returns the rows that were restored."""
         rollback = self._take_rollback()
         if rollback is None or step is None or step not in rollback.undo_log.savepoints:
             return {}
