@@ -9,6 +9,7 @@ DATA = Path(os.environ.get("SHARDWISE_DATA", Path(__file__).parents[2] / "shared
 #: Each with the public data that it needs.
 BENCHMARKS = {
     "speed": None,
+    "microbatches": None,
     "startup": None,
     "elasticity": None,
     "checkpoints": None,

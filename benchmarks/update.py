@@ -65,9 +65,10 @@ def compare(sides: list[ShardedTables], dim: int, zipf: bool) -> tuple[object, .
     random, times_ns = np.random.default_rng(0), [[] for _ in sides]
     for step in range(ROUNDS + 1):
         values = np.concatenate([Shape(rows, zipf=zipf).draw(random, BATCH * IDS) for rows in ROWS])
-        ids, gradient = IdBatch(np.full((26, BATCH), IDS, np.int32), values, np.empty(0)), torch.randn(BATCH, 26 * dim)
+        ids = IdBatch(np.full((26, BATCH), IDS, np.int32), values, np.empty(0), BATCH)
+        gradient = torch.randn(BATCH, 26 * dim)
         for tables, taken_ns in zip(sides, times_ns, strict=True):
-            output = tables.look_up(tables.start_input_dist(ids), BATCH, step, StepMonitor()).output
+            output = tables.look_up(tables.start_input_dist(ids), step, StepMonitor()).outputs[0]._sums
             began_at = time.perf_counter()
             output.backward(gradient)
             taken_ns.append((time.perf_counter() - began_at) * 1e9 / len(values))

@@ -52,6 +52,7 @@ load1 = _loader(types.float32)
 load4 = _loader(Vector(4))
 load16 = _loader(Vector(16))
 load_int32 = _loader(types.int32)
+load_int64 = _loader(types.int64)
 
 
 @intrinsic
@@ -98,6 +99,16 @@ def prefetch(typing: Any, address: Any) -> Any:
         _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _INT(1), _INT(3), _INT(1))
 
     return types.void(types.int64), build
+
+
+@intrinsic
+def keep_alive(typing: Any, first: Any, second: Any) -> Any:
+    """This does nothing. numba frees an array after its last use, even while its address is still in use."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        pass
+
+    return types.void(first, second), build
 
 
 @intrinsic

@@ -122,7 +122,7 @@ def _suggestions(workload: Workload, cluster: Cluster) -> Iterator[str]:
             yield "with storage: auto for its tables"
 
     for batch in (workload.global_batch // 2, workload.global_batch // 4, workload.global_batch // 8):
-        if batch and fits(replace(workload, global_batch=batch), cluster):
+        if batch >= (workload.microbatches or 1) and fits(replace(workload, global_batch=batch), cluster):
             yield f"with train.global_batch: {batch}"
             break
 

@@ -10,7 +10,8 @@ from functools import cached_property
 
 import numpy as np
 
-from planner import tiers
+from planner import exchanges, tiers
+from planner.microbatches import BatchSplit
 from planner.plan import Placement, Plan, block_rows, can_split
 from planner.rules import RULES
 from planner.specs import CHECKPOINT_SHARE, Cluster, Workload
@@ -102,7 +103,24 @@ class Costs:
                 cumulative_load = np.cumsum([0, *table.load])
                 self._split_share[number] = np.diff(np.interp(self._edges[number], load_edges, cumulative_load))
 
-        splittable = np.array([can_split(table.rows, self.workers) for table in tables])
+        # Each table's exchange if it is whole (False) and if it is split (True).
+        device = cluster.hardware.device
+        self._exchanges = {
+            split: [exchanges.choose_exchange(table, workload, self.workers, split, device) for table in tables]
+            for split in (False, True)
+        }
+        self._as_rows = {split: column([one == "rows" for one in chosen]) for split, chosen in self._exchanges.items()}
+        self._requested = column([exchanges.requested_rows(table, workload, self.workers) for table in tables])
+        self._row_wire_bytes = column([exchanges.row_wire_bytes(table, workload) for table in tables])
+        #: The vectors that the model gets: one for each bag, or one for each id where positions matter.
+        self._vectors = np.where(column([table.positional for table in tables]), self._ids, self._bags)
+        self._batch_split = BatchSplit(self.workers, workload.microbatches)
+        #: [rank] The samples that a worker runs.
+        self._samples = self._batch_split.shares(batch)
+
+        splittable = np.array(
+            [can_split(table.rows, self.workers) and not exchanges.must_stay_whole(table, workload) for table in tables]
+        )
         pins = np.array([table.pin or "" for table in tables])
         #: [table] Which shardings the search may choose.
         self.may_split = splittable & ((pins == "row_wise") | ((pins == "") & (self.workers > 1)))
@@ -150,10 +168,11 @@ class Costs:
         time = summed(self._time_parts(split=False), self._time_parts(split=True), self._common_time_parts())
         time["exchange"] += self.shardings_s(owners)
         memory = summed(self._memory_parts(split=False), self._memory_parts(split=True), self._common_memory_parts())
-        placements = {
-            table.name: Placement(table.rows, None if owner == SPLIT else int(owner), table.cached)
-            for table, owner in zip(self.workload.tables, owners, strict=True)
-        }
+        placements = {}
+        for number, (table, owner) in enumerate(zip(self.workload.tables, owners, strict=True)):
+            split = bool(owner == SPLIT)
+            exchange = self._exchanges[split][number]
+            placements[table.name] = Placement(table.rows, None if split else int(owner), table.cached, exchange)
         return Estimate(Plan(self.workers, placements, self._lead_steps), time, memory, self.workload)
 
     def _sum_by_rank(self, owners: np.ndarray, whole: np.ndarray, split: np.ndarray) -> np.ndarray:
@@ -192,20 +211,20 @@ class Costs:
     def _time_parts(self, split: bool) -> Parts:
         """The time that each table takes on a rank that holds it.
 
-        The ids of a split table are divided among the workers, but every worker pools and sends a partial sum for
-        every bag.
+        The ids of a split table are divided among the workers. In the pooled exchange, every worker still sends a
+        partial sum for every bag. In the rows exchange, it sends only its share of the rows that are asked for.
         """
         rates = self.cluster.hardware.rates
         share = self._split_share if split else 1.0
-        ids = self._ids * share
+        as_rows = self._as_rows[split]
+        ids, sent_floats = self._served(split)
         distinct = self._distinct * share
-        pooled_floats = self._bags * self._dim
         table_bytes = self._rows * self._row_bytes
         cache_misses = distinct * table_bytes / (table_bytes + _HALF_CACHED_BYTES)
         lookup_s = (
             ids * (rates.lookup_id_s + self._dim * rates.lookup_float_s)
             + cache_misses * np.ceil(self._weight_bytes / _CACHE_LINE_BYTES) * rates.lookup_line_s
-            + pooled_floats * rates.pooled_float_s
+            + sent_floats * rates.pooled_float_s
         )
         update_s = (
             ids * (rates.update_id_s + self._dim * rates.update_float_s)
@@ -213,13 +232,17 @@ class Costs:
             + cache_misses * np.ceil(self._row_bytes / _CACHE_LINE_BYTES) * rates.update_line_s
         )
         # Ids and bag lengths arrive, pooled embeddings leave, and their gradients come back.
-        exchanged_bytes = (
-            ids * self.workload.id_bytes + 4 * self._bags + 2 * pooled_floats * self.workload.exchange_float_bytes
+        pooled_bytes = (
+            ids * self.workload.id_bytes + 4 * self._bags + 2 * sent_floats * self.workload.exchange_float_bytes
         )
-        exchange_s = exchanged_bytes * self._all_to_all_byte_s
+        exchange_s = np.where(as_rows, ids * self._row_wire_bytes, pooled_bytes) * self._all_to_all_byte_s
         if split and self.workers > 1:
-            routing_s = self._ids / self.workers * rates.split_id_s + self._bags * rates.split_bag_s
-            exchange_s = exchange_s + routing_s + pooled_floats * rates.split_float_s
+            routed_ids = np.where(as_rows, self._requested, self._ids) / self.workers
+            routing_s = routed_ids * rates.split_id_s + np.where(as_rows, 0, self._bags) * rates.split_bag_s
+            exchange_s = exchange_s + routing_s + sent_floats * rates.split_float_s
+        if split:
+            # A table that travels as rows even when it is whole has this cost in the common parts.
+            lookup_s = lookup_s + (as_rows - self._as_rows[False]) * self._pooling_s()
         parts = {"lookup": lookup_s, "update": update_s * self._learns, "exchange": exchange_s}
         parts = {name: seconds * self.cluster.oversubscription for name, seconds in parts.items()}
         if self._lead_steps:
@@ -227,41 +250,67 @@ class Costs:
             parts["disk" if self._on_cpu else "host memory"] = self._spill_s * share
         return parts
 
+    def _served(self, split: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The ids that a rank looks up in each table if it holds it, and the floats that it sends back for them."""
+        share = self._split_share if split else 1.0
+        as_rows = self._as_rows[split]
+        ids = np.where(as_rows, self._requested, self._ids) * share
+        return ids, np.where(as_rows, ids, self._bags) * self._dim
+
+    def _pooling_s(self) -> np.ndarray:
+        """[table, rank] In the rows exchange, the time to find distinct ids, pool rows and sum their gradients."""
+        rates = self.cluster.hardware.rates
+        id_s = rates.lookup_id_s + rates.update_id_s + self._dim * (rates.lookup_float_s + rates.update_float_s)
+        return self._ids * id_s * self._samples / self.workload.global_batch
+
     def _common_time_parts(self) -> Parts:
         """The time that each rank takes wherever the tables are."""
         rates = self.cluster.hardware.rates
         workload = self.workload
         dense = workload.dense
-        samples = -(-workload.global_batch // self.workers)
+        samples = self._samples
         share = samples / workload.global_batch
         values = share * (self._ids + self._bags).sum() + samples * workload.input_floats
-        columns = self._bags.sum() / workload.global_batch
-        pooled_floats = share * (self._bags * self._dim).sum()
+        columns_s = self._bags.sum() / workload.global_batch * rates.column_s
+        own_floats = share * (self._vectors * self._dim).sum()
+        pooling_s = (self._as_rows[False] * self._pooling_s()).sum(axis=0)
+
         # The backward pass has two matrix products for each one of the forward pass.
-        dense_sample_s = 3 * dense.flops * rates.flop_s + dense.activations * rates.activation_s
+        activations = dense.activations + workload.padded_floats
+        dense_sample_s = 3 * dense.flops * rates.flop_s + activations * rates.activation_s
+        # Each microbatch after the first hands the columns to the model again, and adds its gradients to the others'.
+        further_microbatches = np.maximum(self._batch_split.part_counts() - 1, 0)
+        microbatches_s = further_microbatches * (columns_s / 2 + dense.parameters * rates.own_float_s)
+        # A worker sends its sum of each subtree of microbatches, and then its slice of the total.
+        sums_sent = 1 + np.array([len(subtrees) for subtrees in self._batch_split.subtrees])
         parts = {
             "input": samples * rates.input_sample_s + values * rates.input_value_s,
-            "lookup": rates.step_s + columns * rates.column_s + pooled_floats * rates.own_float_s,
-            "dense": samples * dense_sample_s + dense.parameters * rates.parameter_s,
-            "all-reduce": 2 * dense.parameters * _FLOAT_BYTES * self._ring_byte_s,
+            "lookup": rates.step_s + columns_s + own_floats * rates.own_float_s + pooling_s,
+            "dense": samples * dense_sample_s + dense.parameters * rates.parameter_s + microbatches_s,
+            "all-reduce": sums_sent * dense.parameters * _FLOAT_BYTES * self._ring_byte_s,
         }
-        parts = {
-            name: np.full(self.workers, seconds * self.cluster.oversubscription) for name, seconds in parts.items()
-        }
-        return parts | {"all-reduce": parts["all-reduce"] + self._collective_s}
+        parts = {name: seconds * self.cluster.oversubscription for name, seconds in parts.items()}
+        parts["all-reduce"] = parts["all-reduce"] + self._collective_s * (2 if workload.microbatches else 1)
+
+        # All pooled tables share one of TorchRec's modules, and the others have one for each width.
+        modules = len(np.unique(self._dim * self._as_rows[False]))
+        parts["exchange"] = np.full(self.workers, (modules - 1) * self.sharding_s)
+        return parts
 
     def _memory_parts(self, split: bool) -> Parts:
         """The memory that each table takes on a rank that holds it."""
         rows = self._split_rows if split else self._rows
-        share = self._split_share if split else 1.0
         copied_share = CHECKPOINT_SHARE if self.workload.checkpoint_bytes is None else 0.0
         if self.workload.has_replicas and self.workers > 1:
             # The replica holds another worker's rows. Among equal workers it is enough to count one's own rows twice.
             copied_share += 1
         resident_rows = rows * self._resident
         dirty_bits_bytes = rows  # a byte for each row
-        ids_bytes = _ID_COPIES * (self._ids * share + self._bags) * self.workload.id_bytes
-        pooled_bytes = _POOLED_COPIES * self._bags * self._dim * _FLOAT_BYTES
+        ids, sent_floats = self._served(split)
+        ids_bytes = _ID_COPIES * (ids + self._bags) * self.workload.id_bytes
+        pooled_bytes = _POOLED_COPIES * sent_floats * _FLOAT_BYTES
+        if split:
+            pooled_bytes = pooled_bytes + (self._as_rows[True] - self._as_rows[False]) * self._received_bytes()
         parts = {
             "weights": np.ceil(resident_rows * self._weight_bytes),
             "optimizer state": np.ceil(resident_rows * (self._row_bytes - self._weight_bytes)),
@@ -277,19 +326,27 @@ class Costs:
             parts["cache upkeep"] = np.ceil(self._spilled * (rows * tiers.INDEX_BYTES + resident_rows * slot_bytes))
         return parts
 
+    def _received_bytes(self) -> np.ndarray:
+        """[table, rank] In the rows exchange, the memory for the rows that a worker gets and for their gradients."""
+        floats = self._requested * self._dim * self._samples / self.workload.global_batch
+        return _POOLED_COPIES * floats * _FLOAT_BYTES
+
     def _common_memory_parts(self) -> Parts:
         """The memory that each rank takes wherever the tables are."""
         workload = self.workload
         dense = workload.dense
-        samples = -(-workload.global_batch // self.workers)
+        samples = self._samples
         share = samples / workload.global_batch
         ids = share * (self._ids + self._bags).sum()
-        pooled_floats = share * (self._bags * self._dim).sum()
+        own_floats = share * (self._vectors * self._dim).sum()
         records_bytes = (ids + samples * workload.input_floats) * _FLOAT_BYTES * workload.read_ahead_steps
-        exchange_bytes = _ID_COPIES * ids * workload.id_bytes + _POOLED_COPIES * pooled_floats * _FLOAT_BYTES
+        exchange_bytes = _ID_COPIES * ids * workload.id_bytes + _POOLED_COPIES * own_floats * _FLOAT_BYTES
+        exchange_bytes = exchange_bytes + (self._as_rows[False] * self._received_bytes()).sum(axis=0)
         # A parameter has its weight, its gradient, its place in the all-reduce's buffer, and its optimizer state.
-        parameters_bytes = dense.parameters * (3 + workload.dense_states) * _FLOAT_BYTES
-        activations_bytes = _ACTIVATION_COPIES * dense.activations * samples * workload.activation_bytes
+        parameters_bytes = dense.parameters * (3 + workload.dense_states + self._tree_copies()) * _FLOAT_BYTES
+        microbatch_samples = np.minimum(samples, -(-workload.global_batch // self._batch_split.parts))
+        activations = (dense.activations + workload.padded_floats) * microbatch_samples
+        activations_bytes = _ACTIVATION_COPIES * activations * workload.activation_bytes
         dense_state_bytes = dense.parameters * (1 + workload.dense_states) * _FLOAT_BYTES
         copies = 2 if workload.has_replicas else 1
         parts = {
@@ -300,4 +357,13 @@ class Costs:
         if self._lead_steps:
             # To prefetch rows, a worker reads the samples of the coming steps a second time.
             parts["cache upkeep"] = tiers.DISK_BUFFER_BYTES * copies + 2 * records_bytes + 32 * ids
-        return {name: np.full(self.workers, np.ceil(size)) for name, size in parts.items()}
+        return {name: np.ceil(size) + np.zeros(self.workers) for name, size in parts.items()}
+
+    def _tree_copies(self) -> np.ndarray | int:
+        """[rank] Further copies of the dense gradients, for the ordered sum over microbatches."""
+        if not self.workload.microbatches:
+            return 0
+        levels = np.ceil(np.log2(np.maximum(self._batch_split.part_counts(), 1)))
+        subtrees = np.array([len(own) for own in self._batch_split.subtrees])
+        # One partial sum waits at each level. The subtrees' sums are copied to be sent, and about as much arrives.
+        return levels + (subtrees + subtrees.mean() + 1 if self.workers > 1 else 0)

@@ -1,7 +1,7 @@
 """Fit the cost model's rates to measured steps, for `shardwise calibrate`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -39,7 +39,13 @@ def fit(observations: Sequence[Observation]) -> Rates:
 
 
 def _time_parts(observation: Observation, rates: Rates) -> Mapping[str, np.ndarray]:
-    costs = Costs(observation.workload, Cluster.uniform(Hardware("", "", rates), observation.plan.workers, 1))
+    # A measured plan may pool a table that the planner would send as rows.
+    pooled = {name for name, placement in observation.plan.tables.items() if placement.exchange == "pooled"}
+    tables = tuple(
+        replace(table, exchange="pooled") if table.name in pooled else table for table in observation.workload.tables
+    )
+    workload = replace(observation.workload, tables=tables)
+    costs = Costs(workload, Cluster.uniform(Hardware("", "", rates), observation.plan.workers, 1))
     return costs.estimate(costs.owners_of(observation.plan)).time_parts_s
 
 

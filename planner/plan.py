@@ -28,7 +28,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from planner.specs import Sharding
+from planner.specs import Exchange, Sharding
 
 
 @dataclass(frozen=True, order=True)
@@ -91,6 +91,7 @@ class Placement:
     owner: int | None
     #: For a table outside memory, the share of each shard that is cached in memory. None for a table in memory.
     cached: float | None = None
+    exchange: Exchange = "pooled"
 
     @property
     def sharding(self) -> Sharding:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from planner.cost import SPLIT, Costs, Estimate
+from planner.exchanges import must_stay_whole
 from planner.plan import can_split
 from planner.specs import TableSpec
 from planner.units import counted, show_seconds
@@ -54,6 +55,8 @@ def reasons(costs: Costs, estimate: Estimate) -> list[Reason]:
             return Reason("there is only one worker", None)
         if note := kept_whole(table, costs.workers):
             return Reason(note, None)
+        if must_stay_whole(table, costs.workload):
+            return Reason("stays whole: with microbatches, exchange: pooled cannot be row-wise", None)
         other_s = step_s_with_other_sharding(number, owners[number])
         other = "table-wise" if owners[number] == SPLIT else "row-wise"
         if other_s is None:

@@ -64,6 +64,11 @@ def _summary(report: Report) -> list[str]:
     lines.append(
         f"The bottleneck is {bottleneck['part']} on worker {bottleneck['rank']}: {bottleneck['share']:.0%} of its step."
     )
+    if microbatches := report["microbatches"]:
+        even_sizes = ", ".join(map(str, microbatches["even_sizes"]))
+        lines.append(f"train.microbatches is {microbatches['count']}. These sizes share them evenly: {even_sizes}.")
+        if report["workers"] > microbatches["count"]:
+            lines.append(f"Only {microbatches['count']} workers can run the model. The others just hold tables.")
     if any(report["disk_bytes"]):
         lines.append(f"A worker keeps up to {show_bytes(max(report['disk_bytes']))} on its local disk.")
     if len(report["sizes"]) == 1:
@@ -88,7 +93,7 @@ def _assumptions(report: Report) -> list[str]:
 
 def _sections(report: Report) -> dict[str, Section]:
     """The report's tables by name, without those that have nothing to show."""
-    table_header = ["table", "rows", "dim", "size", "ids/sample", "rows/batch", "sharding", "worker", "why"]
+    table_header = ["table", "rows", "dim", "size", "ids/sample", "rows/batch", "sharding", "exchange", "worker", "why"]
     size_header = [
         "workers",
         "nodes",
@@ -107,7 +112,7 @@ def _sections(report: Report) -> dict[str, Section]:
     sections = {}
     if len(report["sizes"]) > 1:
         sections["sizes"] = Section("Sizes", size_header, [_size_row(size) for size in report["sizes"]])
-    sections["tables"] = Section("Tables", table_header, table_rows, words=(0, 6, 8))
+    sections["tables"] = Section("Tables", table_header, table_rows, words=(0, 6, 7, 9))
     if spilled_rows:
         sections["spilled"] = Section("Tables outside memory", spilled_header, spilled_rows, words=(0, 1))
     sections["time"] = _by_worker("Time of a step", report["time_parts_seconds"], show_seconds)
@@ -136,6 +141,7 @@ def _table_row(name: str, table: Report) -> list[str]:
         f"{round(table['ids_per_sample'], 2):g}{mark}",
         f"{table['distinct_per_batch']:,.0f}{mark}",
         table["sharding"].replace("_", "-"),
+        table["exchange"],
         "all" if table["sharding"] == "row_wise" else str(table["shards"][0]["rank"]),
         table["why"],
     ]

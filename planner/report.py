@@ -9,6 +9,7 @@ from typing import Any
 
 from planner import tiers
 from planner.cost import Costs, Estimate
+from planner.microbatches import BatchSplit, even_sizes
 from planner.moves import moves
 from planner.reasons import reasons
 from planner.search import CurrentPlan, find_plan, fits
@@ -28,7 +29,7 @@ def build_report(
     smallest = next((count for count in sizes if fits(workload, cluster_of(count))), None)
     if smallest is None:
         return None
-    estimates = {count: find_plan(workload, cluster_of(count)) for count in _sizes_to_show(sizes, smallest)}
+    estimates = {count: find_plan(workload, cluster_of(count)) for count in _sizes_to_show(sizes, smallest, workload)}
     fitting = [estimate for estimate in estimates.values() if estimate]
     previous = {larger.plan.workers: smaller for smaller, larger in itertools.pairwise(fitting)}
     least_workers = sizes.start if len(sizes) > 1 else 1
@@ -36,6 +37,7 @@ def build_report(
     return _details(cluster, fitting[-1]) | {
         "hardware": {"name": cluster.hardware.name, "source": cluster.hardware.source},
         "assumptions": list(assumptions),
+        "microbatches": _microbatches(workload),
         "smallest_fit": smallest,
         "fastest": min(fitting, key=lambda estimate: estimate.step_s).plan.workers,
         "sizes": [
@@ -45,11 +47,17 @@ def build_report(
     }
 
 
-def _sizes_to_show(sizes: range, smallest: int) -> list[int]:
+def _microbatches(workload: Workload) -> Report | None:
+    count = workload.microbatches
+    return {"count": count, "even_sizes": even_sizes(count)} if count else None
+
+
+def _sizes_to_show(sizes: range, smallest: int, workload: Workload) -> list[int]:
     """All sizes of a short range. Of a long one: its ends, the sizes around the smallest that fits, and round sizes."""
     if len(sizes) <= _MOST_SIZES:
         return list(sizes)
     round_counts = [factor << power for power in range(20) for factor in (2, 3) if factor << power > smallest]
+    round_counts += [count for count in even_sizes(workload.microbatches or 1) if count > smallest]
     return sorted({sizes[0], smallest - 1, smallest, smallest + 1, sizes[-1], *round_counts} & set(sizes))
 
 
@@ -71,6 +79,7 @@ def _details(cluster: Cluster, estimate: Estimate) -> Report:
         "tables": {
             table.name: {
                 "sharding": plan.tables[table.name].sharding,
+                "exchange": plan.tables[table.name].exchange,
                 "shards": [
                     {"rank": rank, "row_start": rows.start, "row_stop": rows.stop}
                     for rank, rows in plan.shards(table.name).items()
@@ -121,6 +130,7 @@ def _size_summary(
     kinds = {
         (cluster.nodes.count(node), size): node for node, size in zip(cluster.nodes, cluster.memory_bytes, strict=True)
     }
+    parts = BatchSplit(cluster.workers, workload.microbatches).part_counts()
     after_losses = [cluster.without(node) for node in kinds.values()]
     return {
         "workers": cluster.workers,
@@ -128,6 +138,7 @@ def _size_summary(
         "nodes": len(set(cluster.nodes)),
         "step_seconds": estimate.step_s,
         "samples_per_second": workload.global_batch / estimate.step_s,
+        "microbatches_per_worker": [int(parts.min()), int(parts.max())] if workload.microbatches else None,
         "spilled": sorted(estimate.plan.spilled),
         "peak_memory_bytes": int(estimate.memory_bytes.max()),
         "survives_node_loss": all(rest.workers >= least_workers and fits(workload, rest) for rest in after_losses),

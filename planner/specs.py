@@ -10,6 +10,9 @@ from planner.rules import RULES
 from planner.units import KIB, MIB
 
 Sharding = Literal["table_wise", "row_wise"]
+#: How a table's values reach the model. `pooled`: the rows' owner sends the sum of each bag.
+#: `rows`: it sends each row that is asked for once, and the worker that has the sample pools them or keeps a sequence.
+Exchange = Literal["pooled", "rows"]
 #: A worker's default memory budget for checkpoints, as a share of the size of its tables. The budget holds the rows
 #: that are copied aside while a checkpoint is written, and the undo log.
 CHECKPOINT_SHARE = 0.1
@@ -42,7 +45,12 @@ class TableSpec:
     half: bool = False
     #: The sharding that the job asks for. With None, the planner chooses.
     pin: Sharding | None = None
-    #: The number of pooled outputs, or TorchRec features, that the table gives for one sample.
+    #: The exchange that it must use. None leaves the choice to the planner.
+    exchange: Exchange | None = None
+    #: Whether the model gets a vector for each of its ids, and not only for each bag.
+    positional: bool = False
+    weighted: bool = False
+    #: The number of columns that look up this table.
     bags_per_sample: int = 1
     ids_per_sample: float = 1.0
     #: The number of distinct rows that one global batch looks up. With None, ids are assumed to be spread evenly.
@@ -84,6 +92,12 @@ class TableSpec:
     def total_bytes(self) -> int:
         return self.rows * self.row_bytes
 
+    def requested_rows(self, batch: int, workers: int) -> float:
+        """The rows that all workers together ask for in the rows exchange, where each asks for a row once."""
+        if self.distinct_per_batch is None:
+            return -workers * self.rows * math.expm1(-batch / workers * self.ids_per_sample / self.rows)
+        return min(self.distinct_per_batch * workers ** (1 - self.growth), batch * self.ids_per_sample)
+
     def distinct_rows(self, batch: int) -> float:
         """The number of distinct rows that a batch looks up: as measured, or else as expected of evenly spread ids."""
         if self.distinct_per_batch is not None:
@@ -107,6 +121,12 @@ class Workload:
     tables: tuple[TableSpec, ...]
     global_batch: int
     dense: DenseSpec = DenseSpec()
+    #: The job's `train.microbatches`.
+    microbatches: int | None = None
+    #: The floats of one sample's sequences, padded as the model gets them.
+    padded_floats: int = 0
+    #: Whether fbgemm applies the optimizer on CPUs too, as it always does on GPUs.
+    fused_update: bool = False
     #: The number of floats that the dense optimizer keeps for each parameter.
     dense_states: int = 2
     #: The number of dense values and labels in one sample.

@@ -17,6 +17,7 @@ from orchestrator.data.files import find_files
 from orchestrator.data.order import SampleOrder
 from orchestrator.data.sources import open_sources
 from orchestrator.errors import ShardwiseError
+from planner.microbatches import BatchSplit
 from planner.specs import TableSpec
 from tests.support.reference import Reference
 from tests.support.runs import clicks, prepared
@@ -87,8 +88,8 @@ def test_an_epoch_holds_every_row_once(rows, batch, seed):
 @given(st.integers(1, 200), st.integers(1, 50), st.integers(1, 9), st.integers(0, 500))
 def test_the_workers_shares_make_up_the_step(rows, batch, workers, step):
     order = SampleOrder(range(rows), batch)
-    shares = [order.share(step, rank, workers) for rank in range(workers)]
-    assert [position for share in shares for position in share] == list(order.share(step, 0, 1))
+    shares = [order.share(step, rank, BatchSplit(workers)) for rank in range(workers)]
+    assert [position for share in shares for position in share] == list(order.share(step, 0, BatchSplit(1)))
     assert max(map(len, shares)) == -(-order.samples_in(step) // workers)
 
 
@@ -96,7 +97,7 @@ def test_the_workers_shares_make_up_the_step(rows, batch, workers, step):
 def test_every_batch_draws_on_the_whole_data_set(rows):
     order = SampleOrder(range(rows), 2000, 0)
     for step in (0, 1, order.steps_per_epoch // 2):
-        tenths = np.bincount(order.rows_at(0, np.array(order.share(step, 0, 1))) * 10 // rows, minlength=10)
+        tenths = np.bincount(order.rows_at(0, np.array(order.share(step, 0, BatchSplit(1)))) * 10 // rows, minlength=10)
         assert 150 < tenths.min() <= tenths.max() < 250
 
 
@@ -107,7 +108,8 @@ def test_batches_hold_the_steps_rows_however_the_cache_is_cut(case, monkeypatch)
     split = prepared(case, job)
     assert len(split.dataset.segments) > 5
     for step, batch in enumerate(
-        read_batches(case.store, split, job.data, SampleOrder(range(641), 32, 0), range(18, 25), 0, 1, 4), 18
+        read_batches(case.store, split, job.data, SampleOrder(range(641), 32, 0), range(18, 25), 0, BatchSplit(1), 4),
+        18,
     ):
         samples = [reference.samples[number] for number in reference.rows_of(step)]
         wanted = [[reference.bag(s, column)[0] for s in samples] for column in job.columns]
@@ -118,7 +120,7 @@ def test_batches_hold_the_steps_rows_however_the_cache_is_cut(case, monkeypatch)
     for key in case.store.list("cache"):
         case.store.put(key, [b"\xff" * len(case.store.get(key))])
     with pytest.raises(ShardwiseError, match=r"0-0\.records is damaged.*rebuilt from the data"):
-        next(read_batches(case.store, split, job.data, SampleOrder(range(641), 32, 0), range(1), 0, 1, 1))
+        next(read_batches(case.store, split, job.data, SampleOrder(range(641), 32, 0), range(1), 0, BatchSplit(1), 1))
 
 
 def test_each_row_group_is_decoded_once_whatever_the_workers(case):

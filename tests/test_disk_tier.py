@@ -11,6 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 
 from orchestrator.embeddings import sharding
 from orchestrator.embeddings.storage import disk
@@ -174,7 +175,6 @@ def test_on_cuda_the_lower_tier_is_the_hosts_memory_under_fbgemms_cache():
     configs = [EmbeddingBagConfig(name=name, num_embeddings=10, embedding_dim=4) for name in "ab"]
     plan = Plan(2, {"a": Placement(10, None, estimate.plan.tables["a"].cached), "b": Placement(10, 1)})
     collection = EmbeddingBagCollection(configs, device=torch.device("meta"))
-    kernels = [
-        at.compute_kernel for at in sharding.torchrec_plan(collection, plan, {"a": "a", "b": "b"}, "cuda").values()
-    ]
+    theirs = sharding.torchrec_plan(collection, plan, {"a": "a", "b": "b"}, "cuda", EmbeddingBagCollectionSharder())
+    kernels = [placement.compute_kernel for placement in theirs.values()]
     assert kernels == ["fused_uvm_caching", "fused"]

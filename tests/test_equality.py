@@ -1,5 +1,7 @@
 """The promise: any workers and any plan compute what plain PyTorch does."""
 
+from unittest.mock import ANY
+
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -91,5 +93,5 @@ def test_evaluation_agrees_with_scikit_learn(case, held_out):
 
 
 def test_no_steps_saves_the_initial_model(case):
-    assert case.train(2, train__max_steps=0) == {"steps": 0, "samples": 0}
+    assert case.train(2, train__max_steps=0) == {"steps": 0, "samples": 0, "fingerprint": ANY}
     assert_same(case.weights(), Reference(case.job()).weights(), tolerance=0)

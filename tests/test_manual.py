@@ -96,7 +96,7 @@ def check_resize_and_recover(folder):
     elastic = json.loads((folder / "elastic" / "result.json").read_text())
     undisturbed = json.loads((folder / "undisturbed" / "result.json").read_text())
     assert elastic["samples"] == undisturbed["samples"]
-    assert elastic["auc"] == pytest.approx(undisturbed["auc"], abs=1e-3)
+    assert elastic == undisturbed and "fingerprint" in elastic
 
 
 def check_plan_a_cluster(folder):

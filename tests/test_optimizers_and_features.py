@@ -128,8 +128,8 @@ def test_stochastic_rounding_keeps_steps_that_fp16_would_lose_however_rows_are_s
         for step in range(100):
             for share in range(shares):
                 settings = cpu_kernel.Settings(step=step + 1.0, lr=1e-4)
-                cpu_kernel.update_rows(
-                    shard, settings, ids, np.array([0, 500]), np.float32([]), gradient, share, shares
+                cpu_kernel.update_bags(
+                    shard, settings, ids, np.array([0, 500]), np.float32([]), np.int32([]), gradient, share, shares
                 )
         return weight
 

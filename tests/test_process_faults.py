@@ -7,6 +7,7 @@ import stat
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import ANY
 
 import psutil
 import pyarrow.parquet as pq
@@ -136,13 +137,13 @@ def test_a_cache_is_not_rebuilt_from_data_that_has_changed(case):
 @pytest.mark.parametrize("workers", [1, 2])
 def test_batch_norm_trains_on_a_last_batch_of_one_sample(case, workers):
     case.update(model={"use": f"{MODELS}:Normalized"})
-    assert case.train(workers, train__max_steps=22) == {"steps": 22, "samples": 641 + 32}
+    assert case.train(workers, train__max_steps=22) == {"steps": 22, "samples": 641 + 32, "fingerprint": ANY}
     assert case.weights()["dense.hidden.1.num_batches_tracked"] == 21
 
 
 def test_drop_last_leaves_out_the_short_batch_of_each_epoch(case):
     case.update(train={"drop_last": True, "epochs": 2, "max_steps": None})
-    assert case.train(2) == {"steps": 40, "samples": 2 * 640}
+    assert case.train(2) == {"steps": 40, "samples": 2 * 640, "fingerprint": ANY}
     assert_same(case.weights(), Reference(case.job()).train(40).weights())
     case.run_dir = case.folder / "other"
     with pytest.raises(UserError, match="would leave nothing to train on: there are 641 training rows"):

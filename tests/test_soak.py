@@ -1,5 +1,6 @@
 """Long runs, for `make soak`."""
 
+import itertools
 import multiprocessing
 import os
 import random
@@ -19,7 +20,7 @@ from tests.support import forked
 from tests.support.forked import CONTEXT, forked_backend
 from tests.support.nodes import driver, pids_of, ray_nodes, status_of
 from tests.support.reference import expected_weights
-from tests.support.runs import Case, assert_same, wait_until
+from tests.support.runs import MODELS, TABLES, Case, assert_same, wait_until
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(3600)]
 
@@ -58,6 +59,28 @@ def torment(case, faults, footprints):
             footprints.append(footprint(veteran) + footprint(os.getpid()))
 
 
+def train_through_faults(case, backend, faults, footprints, **settings):
+    """Returns the step at which the run was stopped, after the last fault."""
+    errors = []
+
+    def torment_then_stop():
+        try:
+            wait_until(lambda: status_of(case.store)["state"] != "not yet")
+            commands.request_resize(case.store, 3)
+            torment(case, faults, footprints)
+        except BaseException as error:
+            errors.append(error)
+        with suppress(Exception):
+            commands.request_stop(case.store)
+
+    tormentor = threading.Thread(target=torment_then_stop, daemon=True)
+    tormentor.start()
+    case.train("1:4", backend, **settings)
+    tormentor.join()
+    assert errors == []
+    return case.events("stopped")[0]["step"]
+
+
 @pytest.mark.parametrize(
     ("backend", "faults", "peer_steps", "storage"),
     [
@@ -80,25 +103,8 @@ def test_random_resizes_kills_and_hangs_change_nothing_and_leak_nothing(tmp_path
         workers={"hang_timeout_s": 2},
         **settings,
     )
-    footprints, errors = [], []
-
-    def torment_then_stop():
-        try:
-            wait_until(lambda: status_of(case.store)["state"] != "not yet")
-            commands.request_resize(case.store, 3)
-            torment(case, faults, footprints)
-        except BaseException as error:
-            errors.append(error)
-        with suppress(Exception):
-            commands.request_stop(case.store)
-
-    tormentor = threading.Thread(target=torment_then_stop, daemon=True)
-    tormentor.start()
-    case.train("1:4", backend, tables__user__storage=storage)
-    tormentor.join()
-    assert errors == []
-
-    steps = case.events("stopped")[0]["step"]
+    footprints = []
+    steps = train_through_faults(case, backend, faults, footprints, tables__user__storage=storage)
     calm = Case(tmp_path / "calm", **settings)
     calm.train(1, train__max_steps=steps)
     apart = max(np.abs(tensor - calm_one).max() for tensor, calm_one in paired(case.weights(), calm.weights()))
@@ -107,6 +113,38 @@ def test_random_resizes_kills_and_hangs_change_nothing_and_leak_nothing(tmp_path
     print(f"MiB, threads and descriptors of a worker and of the driver: {early} midway, {late} at the end")
     assert_same(case.weights(), calm.weights())
     assert (late - early <= [16, 1, 2] * 2).all()
+
+
+def rough(folder, shardings, **sections):
+    """ReLU, dropout and batch norm. Every 21st step has a short batch of 3 samples, for 6 microbatches."""
+    case = Case(folder, rows=643, shardings=shardings, model={"use": f"{MODELS}:Rough"})
+    return case.update(train={"microbatches": 6, "epochs": 10**6, "log_every": 10**6}).update(**sections)
+
+
+def test_2000_steps_have_one_fingerprint_on_any_workers_under_every_plan(tmp_path):
+    mixed = ["table_wise", "row_wise", "auto", "table_wise"]
+    plans = {"whole": (["table_wise"] * 4, "auto"), "split": (["row_wise"] * 4, "auto"), "mixed": (mixed, "rows")}
+    fingerprints = {}
+    for workers, name in [(1, "whole"), *itertools.product((2, 3, 4), plans)]:
+        shardings, exchange = plans[name]
+        tables = {table: {"exchange": exchange} for table in TABLES}
+        case = rough(tmp_path / f"{workers}-{name}", shardings, tables=tables, train={"max_steps": 2000})
+        fingerprints[workers, name] = case.train(workers)["fingerprint"]
+    print(fingerprints)
+    assert len(set(fingerprints.values())) == 1
+
+
+@pytest.mark.timeout(3 * 3600)
+def test_a_thousand_faults_leave_the_fingerprint_as_it_is(tmp_path):
+    shardings = ["row_wise", "table_wise", "row_wise", "auto"]
+    case = rough(tmp_path / "faults", shardings, checkpoint={"every_steps": 10}, workers={"hang_timeout_s": 2})
+    steps = train_through_faults(case, forked_backend, 1000, [], train__max_steps="null")
+    last = max(steps, 2000)
+    disturbed = case.train(2, train__max_steps=last)["fingerprint"]
+    calm = rough(tmp_path / "calm", ["table_wise"] * 4).train(1, train__max_steps=last)["fingerprint"]
+    print(f"{len(case.events('resized'))} resizes, {len(case.events('failure'))} failures, {last} steps: {disturbed}")
+    assert len(case.events("resized", "failure")) >= 1000
+    assert disturbed == calm
 
 
 def _train_until_killed(case, workers):

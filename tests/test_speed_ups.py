@@ -68,4 +68,4 @@ def test_events_and_a_trace_say_where_the_time_goes(case):
     assert case.events("measured")[0]["measured_time_parts_s"][1]["exchange"] >= 0.9 / 20
     for rank in (0, 1):
         names = [e["name"] for e in json.loads(case.store.get(f"traces/steps-3-5-rank-{rank}.json"))["traceEvents"]]
-        assert names.count("shardwise: lookup") == 3 and "aten::addmm" in names
+        assert names.count("shardwise: input") == 3 and "shardwise: lookup" in names and "aten::addmm" in names

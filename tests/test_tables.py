@@ -9,7 +9,9 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, EmbeddingCollection, EmbeddingConfig
+from torchrec.distributed.embedding import EmbeddingCollectionSharder
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 
 from orchestrator.checkpoint.fill import fill
 from orchestrator.embeddings import sharding, torchrec_private
@@ -48,10 +50,10 @@ def stepped(job, staged):
         fill(None, 0, arena.tables, [rows], arena.put)
     for _ in range(2):
         tables = ShardedTables(job, plan, arena, CPU, backend=CudaBackend(job, plan, arena, CPU) if staged else None)
-        lookup = tables.look_up(
-            tables.start_input_dist(IdBatch(np.ones((5, 2), np.int32), np.arange(10) % 2, None)), 2, 0, StepMonitor()
-        )
-        sum((embedding - 1).square().sum() for embedding in lookup.embeddings.values()).backward()
+        ids = IdBatch(np.ones((5, 2), np.int32), np.arange(10) % 2, np.empty(0, np.float32), global_samples=2)
+        lookup = tables.look_up(tables.start_input_dist(ids), 0, StepMonitor())
+        sum((embedding - 1).square().sum() for embedding in lookup.embeddings(range(2)).values()).backward()
+        lookup.collect_gradients()
         tables.update(lookup, StepMonitor())
         tables.shards.return_to_arena()
         rows = plan.held_by(0)["user"]
@@ -68,11 +70,16 @@ def test_staging_through_the_arena_as_on_a_gpu_gives_the_same_rows(case, alone, 
     assert (in_place["user"]["weight"][2:] < 0.02).all()
 
 
-def test_on_cuda_every_rank_uses_its_own_first_gpu_and_the_fused_kernel():
-    configs = [EmbeddingBagConfig(name=name, num_embeddings=10, embedding_dim=4) for name in "ab"]
+@pytest.mark.parametrize("exchange", ["pooled", "rows"])
+def test_on_cuda_every_rank_uses_its_own_first_gpu_and_the_fused_kernel(exchange):
+    config, module, sharder = {
+        "pooled": (EmbeddingBagConfig, EmbeddingBagCollection, EmbeddingBagCollectionSharder()),
+        "rows": (EmbeddingConfig, EmbeddingCollection, EmbeddingCollectionSharder()),
+    }[exchange]
+    configs = [config(name=name, num_embeddings=10, embedding_dim=4) for name in "ab"]
     plan = Plan(3, {"a": Placement(10, None), "b": Placement(10, 2)})
-    collection = EmbeddingBagCollection(configs, device=torch.device("meta"))
-    for name, theirs in sharding.torchrec_plan(collection, plan, {"a": "a", "b": "b"}, "cuda").items():
+    collection = module(configs, device=torch.device("meta"))
+    for name, theirs in sharding.torchrec_plan(collection, plan, {"a": "a", "b": "b"}, "cuda", sharder).items():
         assert theirs.compute_kernel == "fused"
         assert [(str(s.placement), s.shard_offsets[0], s.shard_sizes[0]) for s in theirs.sharding_spec.shards] == [
             (f"rank:{rank}/cuda:0", rows.start, len(rows)) for rank, rows in plan.shards(name).items()
@@ -113,9 +120,10 @@ def test_fbgemm_takes_each_rule_as_a_gpu_would_get_it_and_keeps_the_state_that_w
     assert [np.unique(values).tolist() for values in tables.shards.read(rows).values()] == [
         [n] for n in range(len(arena.view(rows)))
     ]
-    for update in tables._updates:
-        update.set_step(7, 0)
-    kernel = next(k for k in torchrec_private.kernels_of(tables._module) if "t0" in k.table_names)
+    (group,) = tables._groups
+    for update in group.updates:
+        update.set_step(7, 0, None)
+    kernel = next(k for k in torchrec_private.kernels_of(group.exchange.module) if "t0" in k.table_names)
     assert (kernel.iter.item(), kernel.iter_cpu.item()) == (7, 7)
     assert kernel.get_learning_rate() == pytest.approx(job.sparse_of("user").lr_at(7) * (optimizer["type"] != "none"))
 
@@ -134,7 +142,7 @@ def test_the_tables_are_dtensors_that_torchs_own_checkpointing_understands(case)
     plan = Plan(
         2,
         {
-            name: Placement(t.rows, owner)
+            name: Placement(t.rows, owner, exchange="rows" if name == "tags" else "pooled")
             for (name, t), owner in zip(job.tables.items(), [1, None, None, 0], strict=True)
         },
     )

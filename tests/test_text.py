@@ -14,6 +14,7 @@ from orchestrator.data.batches import read_batches
 from orchestrator.data.dialect import CRITEO
 from orchestrator.data.order import SampleOrder
 from orchestrator.errors import UserError
+from planner.microbatches import BatchSplit
 from tests.support.runs import Case, prepared
 
 HEADER = ["clicked", "price", "visits", "user", "code", "tags"]
@@ -63,7 +64,9 @@ def records(case, content=None, **settings):
         (case.folder / "data").write_bytes(content.encode() if isinstance(content, str) else content)
     job = case.job(**settings)
     split = prepared(case, job)
-    batch = next(read_batches(case.store, split, job.data, SampleOrder(split.rows, 10**6), range(1), 0, 1, 1))
+    batch = next(
+        read_batches(case.store, split, job.data, SampleOrder(split.rows, 10**6), range(1), 0, BatchSplit(1), 1)
+    )
     return [array.tolist() for array in (batch.labels, batch.dense, batch.lengths, batch.ids)]
 
 

@@ -221,7 +221,8 @@ def test_a_script_plans_trains_and_predicts_with_and_without_its_own_ray(case):
 import os, urllib.request, time, yaml, shardwise
 job = yaml.safe_load(open("job.yaml"))
 assert shardwise.plan(job, workers=2)["workers"] == 2
-assert shardwise.train(job, "run", overrides={"train.max_steps": 5}) == {"steps": 5, "samples": 160}
+result = shardwise.train(job, "run", overrides={"train.max_steps": 5})
+assert result == {"steps": 5, "samples": 160, "fingerprint": result["fingerprint"]}
 
 import ray
 from tests.support.nodes import free_port

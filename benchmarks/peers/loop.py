@@ -16,6 +16,7 @@ import numpy as np
 from orchestrator.data.order import SampleOrder
 from orchestrator.job.schema import Job
 from orchestrator.job.workload import table_specs
+from planner.microbatches import BatchSplit
 
 
 class _Rank:
@@ -39,7 +40,7 @@ class _Rank:
         for table in table_specs(job):
             for shard in state[f"tables.embedding_bags.{table.name}.weight"].local_shards():
                 shard.tensor.detach().copy_(torch.from_numpy(initial_values(table, np.arange(table.rows), 0)["weight"]))
-        shares = (order.share(step, self._rank, self._world) for step in range(order.steps_per_epoch))
+        shares = (order.share(step, self._rank, BatchSplit(self._world)) for step in range(order.steps_per_epoch))
         self._batches = itertools.cycle([data.of(order.rows_at(0, np.array(share))) for share in shares])
         return [self._trainer.step(next(self._batches)) for _ in range(steps)]
 

@@ -138,6 +138,8 @@ class Manifest(Record):
     #: The names of the latest row requests that this checkpoint includes, so that none is carried out twice.
     requests: tuple[str, ...] = ()
     eval_state: EvalState | None = Field(default=None, alias="standing")
+    #: See `fingerprint.py`. None if it was not computed, since that takes a pass over all rows.
+    fingerprint: str | None = None
 
     @property
     def point(self) -> Point:

@@ -17,6 +17,11 @@ _FEWEST_STEPS = 75
 _MOST_EPOCHS = 3
 _EVALUATIONS = 4
 
+#: Smaller microbatches cost time, and their number is the most workers that can run the model.
+_MICROBATCH_SAMPLES = 256
+_FEWEST_MICROBATCHES = 4
+_MOST_MICROBATCHES = 32
+
 _DENSE_LR = 0.01
 #: The shares of the learning rates that are left at the end of the run.
 _DENSE_FINAL_FACTOR = 0.05
@@ -35,7 +40,7 @@ def training_lines(rows: int, id_columns: int, eval_fraction: float) -> list[str
     steps = epochs * steps_per_epoch
     lines = [
         "model: {use: deepfm}",
-        f"train: {{global_batch: {batch}, epochs: {epochs}}}",
+        f"train: {{global_batch: {batch}, microbatches: {_microbatches(batch)}, epochs: {epochs}}}",
         *_optimizer_lines(rows, id_columns, batch, steps),
     ]
     if eval_fraction:
@@ -62,6 +67,10 @@ def _global_batch(rows: int) -> int:
     while batch < _LARGEST_BATCH and 2 * batch * _STEPS_PER_EPOCH <= rows:
         batch *= 2
     return batch
+
+
+def _microbatches(batch: int) -> int:
+    return min(max(batch // _MICROBATCH_SAMPLES, _FEWEST_MICROBATCHES), _MOST_MICROBATCHES)
 
 
 def _optimizer_lines(rows: int, id_columns: int, batch: int, steps: int) -> list[str]:

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from orchestrator.checkpoint.manifest import DamagedError, Manifest, read_manifest, saved_points
+from orchestrator.checkpoint.manifest import CheckpointRef, DamagedError, Manifest, read_manifest, saved_points
 from orchestrator.checkpoint.reader import find_damage
 from orchestrator.errors import ShardwiseError, UserError
 from orchestrator.store import Store
@@ -27,6 +27,8 @@ def list_checkpoints(store: Store, verify: bool) -> None:
             if point.step == best_step:
                 line += ", the best"
             damage = list(find_damage(store, manifest, verified_files)) if verify else []
+            if known := _fingerprint(store, manifest, compute=verify and not damage):
+                line += f", fingerprint {known}"
         except DamagedError as error:
             line = "unreadable"
             damage = [error]
@@ -41,6 +43,15 @@ def list_checkpoints(store: Store, verify: bool) -> None:
     if problems:
         distinct = dict.fromkeys(problems)  # Checkpoints share files, so several may report the same damage.
         raise ShardwiseError("\n".join([*distinct, "A resume falls back to the newest whole checkpoint."]))
+
+
+def _fingerprint(store: Store, manifest: Manifest, compute: bool) -> str | None:
+    """Only a run's last checkpoint stores its fingerprint. For the others it takes a pass over all rows."""
+    if manifest.fingerprint or not compute:
+        return manifest.fingerprint
+    from orchestrator.checkpoint import fingerprint  # this loads numba, which a plain listing does not need
+
+    return fingerprint.of_checkpoint(CheckpointRef(store.location, manifest))
 
 
 def _summary(manifest: Manifest) -> str:

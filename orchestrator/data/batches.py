@@ -15,6 +15,7 @@ from orchestrator.data.layout import Layout
 from orchestrator.data.order import SampleOrder
 from orchestrator.job.data import Data
 from orchestrator.store import Store
+from planner.microbatches import BatchSplit
 
 _PREFETCHED = 2
 Item = TypeVar("Item")
@@ -46,6 +47,21 @@ class Batch:
     def samples(self) -> int:
         return len(self.dense)
 
+    def microbatch(self, samples: range) -> "Microbatch":
+        own = slice(samples.start, samples.stop)
+        weights = None if self.sample_weights is None else self.sample_weights[own]
+        return Microbatch(self.labels[own], self.dense[own], weights, None if self.users is None else self.users[own])
+
+
+@dataclass(frozen=True)
+class Microbatch:
+    """Some neighbouring samples of a batch, without their ids."""
+
+    labels: np.ndarray
+    dense: np.ndarray
+    sample_weights: np.ndarray | None
+    users: np.ndarray | None
+
 
 def as_batch(
     layout: Layout,
@@ -73,7 +89,14 @@ def as_batch(
 
 
 def read_batches(
-    store: Store, split: Split, data: Data, order: SampleOrder, steps: range, rank: int, workers: int, read_ahead: int
+    store: Store,
+    split: Split,
+    data: Data,
+    order: SampleOrder,
+    steps: range,
+    rank: int,
+    batch_split: BatchSplit,
+    read_ahead: int,
 ) -> Iterator[Batch]:
     """Yields this worker's batch for each of `steps`. The records of up to `read_ahead` steps are fetched together."""
     reader = CacheReader(store, split.dataset)
@@ -82,17 +105,17 @@ def read_batches(
         epoch, within = divmod(step, order.steps_per_epoch)
         # A fetch ends at a multiple of `read_ahead`, at the end of the epoch, or at the last step.
         count = min(read_ahead - within % read_ahead, order.steps_per_epoch - within, steps.stop - step)
-        shares = [order.share(step + ahead, rank, workers) for ahead in range(count)]
+        shares = [order.share(step + ahead, rank, batch_split) for ahead in range(count)]
         positions = np.concatenate([np.arange(share.start, share.stop) for share in shares])
         words, starts = reader.fetch(order.rows_at(epoch, positions))
         cuts = np.cumsum([len(share) for share in shares[:-1]], dtype=np.int64)
         for step_starts in np.split(starts, cuts):
-            yield _unpack_batch(split, data, words, step_starts, order.samples_in(step), workers)
+            yield _unpack_batch(split, data, words, step_starts, order.samples_in(step), batch_split)
             step += 1
 
 
 def _unpack_batch(
-    split: Split, data: Data, words: np.ndarray, starts: np.ndarray, global_samples: int, workers: int
+    split: Split, data: Data, words: np.ndarray, starts: np.ndarray, global_samples: int, batch_split: BatchSplit
 ) -> Batch:
     """Builds a batch from the records that begin at `starts` in `words`."""
     layout = split.dataset.layout
@@ -100,7 +123,7 @@ def _unpack_batch(
     # A record stores the weights of ids as further bags after the ids, in which any 32 bits are valid.
     id_limits = [column.table_rows for column in columns]
     weight_limits = [2**32 for column in columns if column.weights]
-    slots = -(-global_samples // workers)
+    slots = batch_split.largest_share(global_samples)
     float_bits, lengths, values = records.unpack(
         words, starts, layout.words, np.array(id_limits + weight_limits), slots
     )

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from planner.microbatches import BatchSplit
+
 ORDER_VERSION = 1
 #: The rounds of the Feistel network in `_permute`.
 _ROUNDS = 6
@@ -53,14 +55,11 @@ class SampleOrder:
     def samples_in(self, step: int) -> int:
         return self.samples_before(step + 1) - self.samples_before(step)
 
-    def share(self, step: int, rank: int, workers: int) -> range:
-        """Returns the positions in the epoch that one worker takes of a step. Shares differ by one sample at most."""
+    def share(self, step: int, rank: int, split: BatchSplit) -> range:
+        """Returns the positions in the epoch that one worker takes of a step."""
         first = step % self.steps_per_epoch * self.batch
-        samples = self.samples_in(step)
-        # Both bounds are rounded up.
-        start = -(-samples * rank // workers)
-        stop = -(-samples * (rank + 1) // workers)
-        return range(first + start, first + stop)
+        share = split.share_of(rank, self.samples_in(step))
+        return range(first + share.start, first + share.stop)
 
     def rows_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         """Returns the global row at each of these positions of an epoch."""

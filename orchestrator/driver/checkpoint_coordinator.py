@@ -60,6 +60,7 @@ class CheckpointCoordinator:
         is_last: bool,
         row_requests: Sequence[str],
         eval_state: EvalState | None,
+        fingerprint: str | None,
     ) -> SaveRequest:
         """Returns what to ask of every worker."""
         checkpoint = self._restore_point.checkpoint
@@ -76,7 +77,7 @@ class CheckpointCoordinator:
                 base_folder = self._retention.new_folder(step)
                 self._base = PendingWrite(base_folder, workers, step)
             request = SaveRequest(folder, "commit" if self._has_uncommitted_rows else "save", base_folder)
-        self._save = PendingSave(request, workers, step, halted_at, row_requests, eval_state)
+        self._save = PendingSave(request, workers, step, halted_at, row_requests, eval_state, fingerprint)
         self._has_uncommitted_rows = True
         self._schedule.on_begin(step, self._now())
         return request
@@ -154,6 +155,7 @@ class CheckpointCoordinator:
             deltas=deltas,
             requests=recent_requests(last, save.row_requests),
             eval_state=save.eval_state,
+            fingerprint=save.fingerprint,
         )
         self._retention.commit(manifest)
 

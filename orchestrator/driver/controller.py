@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from orchestrator.checkpoint import fingerprint
 from orchestrator.checkpoint.manifest import DamagedError
 from orchestrator.cluster.backend import ClusterBackend
 from orchestrator.control.lease import RunLease
@@ -29,6 +30,7 @@ from planner.units import counted
 _STATE_DURING = {
     "train": "training",
     "save": "training",
+    "fingerprint": "training",
     "read_rows": "training",
     "write_rows": "training",
     "reshard": "resizing",
@@ -197,6 +199,8 @@ class Controller:
             raise GroupFailedError(f"a request for rows could not be read: {error}") from None
 
     def _save(self) -> None:
+        # A fingerprint takes a pass over all rows, so of a run's checkpoints only the last one has it.
+        model_fingerprint = self._fingerprint() if self._is_finished and not self._lease.stop_requested else None
         began_at = self._now()
         request = self._checkpoints.begin(
             step=self._step,
@@ -205,9 +209,13 @@ class Controller:
             is_last=self._is_finished or self._lease.stop_requested,
             row_requests=self._row_requests.unsaved_requests,
             eval_state=self._early_stopping.state,
+            fingerprint=model_fingerprint,
         )
         self._call_members("save", (request,), lambda: self._checkpoints.check_storage(self._now() - began_at))
         self._checkpoints.end_stall()
+
+    def _fingerprint(self) -> str:
+        return fingerprint.combined(self._call_members("fingerprint", ()))
 
     def _wait_for_save(self) -> None:
         began_at = self._now()
@@ -285,6 +293,8 @@ class Controller:
         if context.job.data.skip_bad_rows:
             datasets = {split.dataset for split in (context.train, context.eval) if split}
             result["skipped_rows"] = sum(dataset.skipped_rows for dataset in datasets)
+        checkpoint = self._restore_point.checkpoint
+        result["fingerprint"] = (checkpoint and checkpoint.fingerprint) or self._fingerprint()
         self._events.finished(result)
         return result
 

@@ -51,6 +51,7 @@ class PendingSave(PendingWrite):
         halted_at: float,
         row_requests: Sequence[str],
         eval_state: EvalState | None,
+        fingerprint: str | None,
     ) -> None:
         super().__init__(request.folder, workers, step)
         self.request = request
@@ -58,6 +59,7 @@ class PendingSave(PendingWrite):
         #: The requests for rows that have been served since the last commit.
         self.row_requests = row_requests
         self.eval_state = eval_state
+        self.fingerprint = fingerprint
         #: For how long training stood still. None until it could go on.
         self.stall_s: float | None = None
 

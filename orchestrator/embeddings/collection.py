@@ -1,8 +1,8 @@
 """The sharded tables of one worker during one generation of the process group: lookup and update."""
 
-import itertools
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,34 +10,63 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from orchestrator.embeddings import sharding, torchrec_private
+from orchestrator.embeddings import torchrec_private
 from orchestrator.embeddings.backends.base import Arrays, Backend, Shard, SparseUpdate
 from orchestrator.embeddings.backends.cpu import CpuBackend
 from orchestrator.embeddings.backends.cuda import CudaBackend
 from orchestrator.embeddings.backends.fused_update import padding_gain
 from orchestrator.embeddings.dtensors import as_dtensors
-from orchestrator.embeddings.features import Features, IdBatch, feature_keys
-from orchestrator.embeddings.input_dist import InputDist, PendingInputDist
+from orchestrator.embeddings.exchanges.base import Exchange, GradientRule, Output, Request
+from orchestrator.embeddings.exchanges.pooled import PooledExchange
+from orchestrator.embeddings.exchanges.rows import RowsExchange
+from orchestrator.embeddings.features import IdBatch
+from orchestrator.embeddings.input_dist import PendingInputDist
 from orchestrator.embeddings.local_shards import LocalShards
+from orchestrator.embeddings.sharding import ModuleBuilder
 from orchestrator.embeddings.storage.arena import Arena
 from orchestrator.embeddings.tracking.tracker import ChangeTracker
 from orchestrator.embeddings.tracking.undo_log import UndoLog
 from orchestrator.errors import ShardwiseError
 from orchestrator.job.schema import Job
 from orchestrator.step_monitor import StepMonitor
+from planner.microbatches import BatchSplit
 from planner.plan import Plan
 
 
 @dataclass(frozen=True)
-class Lookup:
-    """A batch's embeddings. The model's autograd graph ends at them, so its code runs no collective."""
+class _Group:
+    """Tables that share an exchange, and this worker's part in serving them."""
 
-    #: By column: the sum over each bag as [sample, dim], or [sample, position, dim] where positions matter.
-    embeddings: dict[str, Tensor]
-    #: The number of ids in each bag, as [column, sample].
-    lengths: Tensor
-    #: TorchRec's output, of which the embeddings are detached views.
-    output: Tensor
+    exchange: Exchange
+    #: This worker's tables with their numbers of features, in the order in which their ids arrive.
+    local_tables: list[tuple[str, int]]
+    updates: list[SparseUpdate]
+
+
+@dataclass(frozen=True)
+class PendingIds:
+    """A batch's ids on their way to the rows, in each exchange."""
+
+    requests: Sequence[Request]
+    input_dists: Sequence[PendingInputDist]
+
+    def send(self) -> None:
+        for input_dist in self.input_dists:
+            input_dist.send_ids()
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """The embeddings of this worker's samples in one step. `exchanges.base.Output` describes its methods."""
+
+    outputs: Sequence[Output]
+
+    def embeddings(self, samples: range) -> dict[str, Tensor]:
+        return {name: values for output in self.outputs for name, values in output.embeddings(samples).items()}
+
+    def collect_gradients(self) -> None:
+        for output in self.outputs:
+            output.collect_gradients()
 
 
 class ShardedTables:
@@ -54,79 +83,75 @@ class ShardedTables:
         backend: Backend | None = None,
     ) -> None:
         """The arena must hold this rank's rows already. The backend is by default the device's."""
-        self._job = job
         self._plan = plan
         self._arena = arena
         self._device = device
         self._earlier_steps = earlier_steps
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         if backend is None:
             backend = CpuBackend(job, plan, arena) if device.type == "cpu" else CudaBackend(job, plan, arena, device)
-        self._module = sharding.build_module(job, plan, arena, device, backend)
-        # TorchRec divides gradients by the number of workers, and ours are shares of the global mean already.
-        self._gradient_factors = {
-            name: plan.workers * (padding_gain(table) if backend.fused else 1) for name, table in arena.tables.items()
+        builder = ModuleBuilder(job, plan, arena, device, backend)
+        split = BatchSplit(plan.workers, job.train.microbatches)
+        rules = {
+            name: GradientRule(job.sparse_of(name).max_gradient, padding_gain(table) if backend.fused else 1)
+            for name, table in arena.tables.items()
         }
-        #: Where each column starts in TorchRec's output. The first lookup shows that.
-        self._column_starts: dict[str, int] = {}
 
         held = plan.held_by(dist.get_rank())
-        names = {alias: name for name, alias in sharding.aliases(job).items()}
+        names = {alias: name for name, alias in builder.aliases.items()}
         shards: dict[str, Shard] = {}
-        local_tables: list[tuple[str, int]] = []
-        self._updates: list[SparseUpdate] = []
-        for kernel in torchrec_private.kernels_of(self._module):
-            tables = [names[alias] for alias in kernel.table_names]
-            kernel_shards, update = backend.adopt(kernel, [held[name] for name in tables])
-            shards |= kernel_shards
-            self._updates.append(update)
-            local_tables += zip(tables, torchrec_private.feature_counts(kernel), strict=True)
-        self._input_dist = InputDist(self._module, Features(job, device), local_tables, device)
+        self._groups: list[_Group] = []
+        for tables in _tables_by_exchange(plan, arena):
+            exchange_class = PooledExchange if plan.tables[tables[0]].exchange == "pooled" else RowsExchange
+            exchange = exchange_class(job, tables, builder, split, rules, device)
+            local_tables: list[tuple[str, int]] = []
+            updates = []
+            for kernel in torchrec_private.kernels_of(exchange.module):
+                kernel_tables = [names[alias] for alias in kernel.table_names]
+                kernel_shards, update = backend.adopt(kernel, [held[name] for name in kernel_tables])
+                shards |= kernel_shards
+                updates.append(update)
+                local_tables += zip(kernel_tables, torchrec_private.feature_counts(kernel), strict=True)
+            self._groups.append(_Group(exchange, local_tables, updates))
         self.shards = LocalShards(backend, shards, held, arena.tables)
         self.changes = ChangeTracker(self.shards, undo_log or UndoLog(held, 0))
 
-    def start_input_dist(self, ids: IdBatch) -> PendingInputDist:
-        return self._input_dist.start(ids)
+    def start_input_dist(self, ids: IdBatch) -> PendingIds:
+        requests = [group.exchange.request(ids) for group in self._groups]
+        input_dists = [
+            PendingInputDist(group.exchange.module, request.features, group.local_tables, self._stream)
+            for group, request in zip(self._groups, requests, strict=True)
+        ]
+        return PendingIds(requests, input_dists)
 
-    def look_up(self, pending: PendingInputDist, samples: int, steps_done: int, monitor: StepMonitor) -> Lookup:
-        """Only the first `samples` slots of the batch are real, and the others are padding."""
+    def look_up(self, pending: PendingIds, steps_done: int, monitor: StepMonitor) -> Lookup:
+        output_dists = []
+        for group, request, input_dist in zip(self._groups, pending.requests, pending.input_dists, strict=True):
+            monitor.enter("exchange", waits_for="peers")
+            arrived, ids_by_table = input_dist.wait()
+            for name, ids in ids_by_table.items():
+                self._prepare_rows(name, ids, monitor)
+
+            monitor.enter("lookup")
+            for update in group.updates:
+                update.set_step(steps_done, self._earlier_steps, request.slot_parts)
+            module = group.exchange.module
+            looked_up = module.compute(input_dist.context, arrived)
+            for values in looked_up:
+                if values.requires_grad:  # the update runs when their gradient has come back through the exchange
+                    values.register_hook(lambda _: monitor.enter("update", waits_for="peers"))
+            output_dists.append(module.output_dist(input_dist.context, looked_up))
+
         monitor.enter("exchange", waits_for="peers")
-        arrived, ids_by_table = pending.wait()
-        for name, ids in ids_by_table.items():
-            will_update = torch.is_grad_enabled() and self._arena.tables[name].rule != "none"
-            rows = self.shards[name].prepare_lookup(ids, will_update, monitor)
-            monitor.enter("checkpoint")
-            if will_update:
-                self.changes.before_update(name, rows)
-
+        results = [output_dist.wait() for output_dist in output_dists]
         monitor.enter("lookup")
-        for update in self._updates:
-            update.set_step(steps_done, self._earlier_steps)
-        pooled = self._module.compute(pending.context, arrived)
-        for sums in pooled:
-            if sums.requires_grad:  # the update runs when their gradient has come back through the exchange
-                sums.register_hook(lambda _: monitor.enter("update", waits_for="peers"))
-        output_dist = self._module.output_dist(pending.context, pooled)
-
-        monitor.enter("exchange", waits_for="peers")
-        output = output_dist.wait()
-        self._column_starts = self._column_starts or self._find_columns(output)
-        real = output.values().detach()[:samples]
-        embeddings = {column: self._column_of(real, column).requires_grad_() for column in self._column_starts}
-        return Lookup(embeddings, pending.lengths[:, :samples], output.values())
+        return Lookup([request.read_output(result) for request, result in zip(pending.requests, results, strict=True)])
 
     def update(self, lookup: Lookup, monitor: StepMonitor) -> None:
-        """Send the gradients that the model left on the embeddings to the rows, and apply the optimizer there."""
-        gradient = torch.zeros_like(lookup.output)
-        for column, embedding in lookup.embeddings.items():
-            if embedding.grad is None:
-                continue
-            table = self._job.columns[column].table
-            if limit := self._job.sparse_of(table).max_gradient:
-                embedding.grad.clamp_(-limit, limit)
-            target = self._column_of(gradient[: len(embedding)], column)
-            torch.mul(embedding.grad, self._gradient_factors[table], out=target)
-        monitor.enter("exchange", waits_for="peers")
-        lookup.output.backward(gradient)
+        """Send the gradients that the lookup has collected to their rows, and apply the optimizer there."""
+        for output in lookup.outputs:
+            monitor.enter("exchange", waits_for="peers")
+            output.backward()
 
     def overwrite(self, table: str, index: np.ndarray, parts: Arrays) -> None:
         """Set some parts of held rows between two steps."""
@@ -138,16 +163,17 @@ class ShardedTables:
             raise ShardwiseError(f"Table {min(self._arena.on_disk)} is on disk, and is no tensor. Export it instead.")
         return as_dtensors(self.shards, self._arena.tables, self._plan, self._device)
 
-    def _find_columns(self, output: Any) -> dict[str, int]:
-        starts = dict(zip(output.keys(), itertools.accumulate([0, *output.length_per_key()]), strict=False))
-        return {column: starts[keys[0]] for column, keys in feature_keys(self._job).items()}
+    def _prepare_rows(self, table: str, ids: Tensor, monitor: StepMonitor) -> None:
+        will_update = torch.is_grad_enabled() and self._arena.tables[table].rule != "none"
+        rows = self.shards[table].prepare_lookup(ids, will_update, monitor)
+        monitor.enter("checkpoint")
+        if will_update:
+            self.changes.before_update(table, rows)
 
-    def _column_of(self, output: Tensor, name: str) -> Tensor:
-        """A view of one column's part of TorchRec's output, without the padding."""
-        column = self._job.columns[name]
-        table = self._arena.tables[column.table]
-        start = self._column_starts[name]
-        if not column.positional:
-            return output[:, start : start + table.dim]
-        padded = output[:, start : start + column.features * table.padded_dim]
-        return padded.unflatten(1, (column.features, table.padded_dim))[..., : table.dim]
+
+def _tables_by_exchange(plan: Plan, arena: Arena) -> list[list[str]]:
+    """All pooled tables share one exchange. The others have one for each width."""
+    groups = defaultdict(list)
+    for name, table in arena.tables.items():
+        groups[table.padded_dim if plan.tables[name].exchange == "rows" else None].append(name)
+    return list(groups.values())

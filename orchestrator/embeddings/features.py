@@ -1,10 +1,8 @@
-"""Between a job's columns and TorchRec's features.
+"""A worker's ids for one step, and their way onto the device."""
 
-A pooled column is one feature. A column whose positions matter is a feature for each position, with at
-most one id in a bag. So sequences take the same path as everything else, and can share a table with it.
-"""
-
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -15,66 +13,62 @@ from orchestrator.job.schema import Job
 
 @dataclass(frozen=True)
 class IdBatch:
-    """A batch's ids, column after column."""
-
-    #: [column, slot]
+    #: The size of each bag, as [column, slot]. All workers have as many slots, and those past their samples are empty.
     lengths: np.ndarray
+    #: The ids, column after column.
     values: np.ndarray
-    #: For the ids of the weighted columns only.
+    #: A weight for each id of the columns that have weights.
     weights: np.ndarray
+    #: The samples of all workers together.
+    global_samples: int
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """The number of ids in each column."""
+        return self.lengths.sum(axis=1)
 
 
-def feature_keys(job: Job) -> dict[str, list[str]]:
-    """TorchRec gives `.` and `@` a meaning, and users' names may hold them."""
-    return {
-        name: [f"f{number}p{position}" for position in range(column.features)]
-        for number, (name, column) in enumerate(job.columns.items())
-    }
+class ColumnSelection:
+    """Picks some of a job's id columns out of a batch."""
+
+    def __init__(self, job: Job, names: Sequence[str]) -> None:
+        numbers = {name: number for number, name in enumerate(job.columns)}
+        self._numbers = [numbers[name] for name in names]
+        self._is_everything = self._numbers == list(range(len(numbers)))
+        self._has_weights = np.array([column.weights is not None for column in job.columns.values()])
+        self.is_weighted = bool(self._has_weights[self._numbers].any())
+
+    def __call__(self, ids: IdBatch) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        """Returns their lengths, their ids, and a weight for every id if any of them has weights."""
+        weights = None
+        if self.is_weighted:
+            weights = np.ones(len(ids.values), np.float32)
+            weights[np.repeat(self._has_weights, ids.counts)] = ids.weights
+        if self._is_everything:
+            return ids.lengths, ids.values, weights
+        ends = ids.counts.cumsum()
+        spans = [slice(ends[number] - ids.counts[number], ends[number]) for number in self._numbers]
+        values = np.concatenate([ids.values[span] for span in spans])
+        if weights is not None:
+            weights = np.concatenate([weights[span] for span in spans])
+        return ids.lengths[self._numbers], values, weights
 
 
 def to_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
-    """Through pinned memory, so that the host need not wait for the copy."""
+    """The copy to a GPU goes through pinned memory, so that the host need not wait for it."""
     tensor = torch.from_numpy(values)
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
-class Features:
-    def __init__(self, job: Job, device: torch.device) -> None:
-        self._columns, self._device = list(job.columns.values()), device
-        self._keys = [key for keys in feature_keys(job).values() for key in keys]
-        self._weighted = np.array([column.weights is not None for column in self._columns])
-        self._positional = any(column.positional for column in self._columns)
-
-    def jagged(self, ids: IdBatch) -> KeyedJaggedTensor:
-        lengths, values, weights = ids.lengths, ids.values, None
-        if self._weighted.any():
-            weights = np.ones(len(values), np.float32)
-            weights[np.repeat(self._weighted, lengths.sum(axis=1))] = ids.weights
-        if self._positional:
-            lengths, order = self._by_position(lengths)
-            values, weights = values[order], None if weights is None else weights[order]
-        return KeyedJaggedTensor(
-            keys=self._keys,
-            values=self._send(values),
-            weights=None if weights is None else self._send(weights),
-            lengths=self._send(lengths).view(-1),
-            stride=lengths.shape[1],
-            length_per_key=lengths.sum(axis=1).tolist(),
-        )
-
-    def _by_position(self, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Bag lengths for each feature, and the order of the ids that goes with them."""
-        starts = (np.cumsum(lengths) - lengths.ravel()).reshape(lengths.shape)
-        bags, order = [], []
-        for column, own, first in zip(self._columns, lengths, starts, strict=True):
-            if column.positional:
-                positions = np.arange(column.features)[:, None]
-                bags.append((positions < own).astype(np.int32))
-                order.append((first + positions)[positions < own])
-            else:
-                bags.append(own[None])
-                order.append(first[0] + np.arange(own.sum()))
-        return np.concatenate(bags), np.concatenate(order)
-
-    def _send(self, values: np.ndarray) -> torch.Tensor:
-        return to_device(values, self._device)
+def keyed_jagged(
+    keys: list[str], lengths: np.ndarray, values: np.ndarray, weights: np.ndarray | None, device: torch.device
+) -> KeyedJaggedTensor:
+    """`lengths` has a row for each key."""
+    return KeyedJaggedTensor(
+        keys=keys,
+        values=to_device(values, device),
+        weights=None if weights is None else to_device(weights, device),
+        lengths=to_device(lengths, device).view(-1),
+        stride=lengths.shape[1],
+        length_per_key=lengths.sum(axis=1).tolist(),
+    )

@@ -6,47 +6,29 @@ Their exchange queues behind the step before, which keeps the host at most one s
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from orchestrator.embeddings.features import Features, IdBatch, to_device
-
-
-class InputDist:
-    def __init__(
-        self, module: Any, features: Features, local_tables: Sequence[tuple[str, int]], device: torch.device
-    ) -> None:
-        """`local_tables` has this worker's tables with their numbers of features, in the order that ids arrive."""
-        self._module = module
-        self._features = features
-        self._local_tables = local_tables
-        self._device = device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-
-    def start(self, ids: IdBatch) -> "PendingInputDist":
-        """Begin to exchange how many ids each worker will send. This is a collective call."""
-        context = self._module.create_context()
-        with _on_stream(self._stream):
-            lengths = to_device(ids.lengths, self._device)
-            sizes = self._module.input_dist(context, self._features.jagged(ids))
-        return PendingInputDist(context, lengths, sizes, self._local_tables, self._stream)
-
 
 class PendingInputDist:
     """An input distribution in flight. `send_ids` and `wait` are collective calls."""
 
     def __init__(
-        self, context: Any, lengths: Tensor, sizes: Any, local_tables: Sequence[tuple[str, int]], stream: Any
+        self, module: Any, features: Callable[[], Any], local_tables: Sequence[tuple[str, int]], stream: Any
     ) -> None:
+        """Begin to exchange how many ids each worker will send. This is a collective call.
+
+        `features` makes the KeyedJaggedTensor. `local_tables` has this worker's tables with their numbers of
+        features, in the order in which their ids arrive.
+        """
         #: TorchRec's record of this batch, which its output distribution needs.
-        self.context = context
-        #: The bag lengths of this worker's own samples, as [column, slot].
-        self.lengths = lengths
-        self._sizes = sizes
+        self.context = module.create_context()
+        with _on_stream(stream):
+            self._sizes = module.input_dist(self.context, features())
         self._ids: Any = None
         self._local_tables = local_tables
         self._stream = stream
@@ -66,7 +48,7 @@ class PendingInputDist:
         if self._stream:
             main_stream = torch.cuda.current_stream()
             main_stream.wait_stream(self._stream)
-            for used in (arrived, self.context, self.lengths):
+            for used in (arrived, self.context):
                 used.record_stream(main_stream)
         return arrived, ids_by_table
 

@@ -8,9 +8,10 @@ from unittest import mock
 import numpy as np
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import PoolingMode
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import SplitTableBatchedEmbeddingBagsCodegen as Kernel
 from torch import Tensor
-from torchrec.distributed.batched_embedding_kernel import BaseBatchedEmbeddingBag
+from torchrec.distributed.batched_embedding_kernel import BaseBatchedEmbedding, BaseBatchedEmbeddingBag
 
 from orchestrator.embeddings.storage.arena import Arena
 from planner.plan import Rows
@@ -37,6 +38,10 @@ def kernels_of(sharded: Any) -> list[Kernel]:
     return [group.emb_module for lookup in sharded._lookups for group in lookup._emb_modules]
 
 
+def is_pooled(kernel: Kernel) -> bool:
+    return kernel.pooling_mode != PoolingMode.NONE
+
+
 def feature_counts(kernel: Kernel) -> list[int]:
     """How many features look up each of a kernel's tables."""
     return np.bincount(kernel.feature_table_map).tolist()
@@ -48,7 +53,7 @@ def replace_backward(kernel: Kernel, backward: Backward) -> None:
     # Autograd calls a backward pass only if some input needs a gradient, and neither ids nor offsets do.
     anchor = torch.zeros((), requires_grad=True)
 
-    def forward(indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None) -> Tensor:
+    def forward(indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
         return _LookupWithBackward.apply(anchor, look_up, backward, indices, offsets, per_sample_weights)
 
     kernel.forward = forward
@@ -89,7 +94,8 @@ def building(arena: Arena | None, held: Mapping[str, Rows]) -> Iterator[None]:
         allocate(kernel, split, prefix, dtype, **options | {"preallocated_host_buffer": storage})
 
     with ExitStack() as patches:
-        patches.enter_context(mock.patch.object(BaseBatchedEmbeddingBag, "init_parameters", lambda _: None))
+        for lookup in (BaseBatchedEmbedding, BaseBatchedEmbeddingBag):
+            patches.enter_context(mock.patch.object(lookup, "init_parameters", lambda _: None))
         patches.enter_context(mock.patch.object(Kernel, "get_optimizer_state", named_state))
         if arena is not None:
             patches.enter_context(mock.patch.object(Kernel, "_apply_split", adopt))

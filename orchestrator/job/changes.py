@@ -21,7 +21,7 @@ _FREE_KEYS = (
     "train.start_from_step",
     "optimizer.kernel",
 )
-_FREE_TABLE_KEYS = {"sharding", "storage", "cache_fraction", "ids_per_sample"}
+_FREE_TABLE_KEYS = {"sharding", "exchange", "storage", "cache_fraction", "ids_per_sample"}
 #: These keys say how to read one data set. A run that starts from another, on new data, may change them.
 _DATA_SET_KEYS = ("data.shuffle", "data.eval_fraction", "data.text", "data.weight", "data.negative_rate")
 

@@ -14,6 +14,7 @@ from orchestrator.job.data import Data
 from orchestrator.job.optimizers import Optimizer, SparseOptimizer
 from orchestrator.job.tables import Column, ColumnEntry, Table
 from orchestrator.job.values import Count, Dim, Name, NonNegative, Positive, Section, Size, Whole
+from planner.microbatches import MAX_MICROBATCHES
 
 
 class Model(Section):
@@ -37,6 +38,9 @@ class Train(Section):
     #: The number of samples in one step, over all workers together. An epoch's last batch may be smaller, and is still
     #: trained on.
     global_batch: Count = 512
+    #: Each global batch is cut into this many fixed parts, which the model sees one at a time. The run then gives
+    #: the same bits on any number of workers. Only this many workers run the model; any more just hold tables.
+    microbatches: Annotated[Count, Field(le=MAX_MICROBATCHES)] | None = None
     #: If true, an epoch's last batch is skipped when it is smaller than `global_batch`. With shuffling, each epoch
     #: skips different rows.
     drop_last: bool = False
@@ -58,9 +62,13 @@ class Train(Section):
     start_from_step: Whole | None = None
 
     @model_validator(mode="after")
-    def _step_of_a_run(self) -> Self:
+    def _consistent(self) -> Self:
         if self.start_from_step is not None and self.start_from is None:
             raise ValueError("start_from_step needs start_from, which names the run to start from")
+        if self.microbatches and self.microbatches > self.global_batch:
+            raise ValueError(
+                f"microbatches ({self.microbatches}) is above global_batch ({self.global_batch}); lower it"
+            )
         if self.trace_steps and self.trace_steps[0] > self.trace_steps[1]:
             raise ValueError("trace_steps must give the first step and then the last")
         return self
@@ -212,6 +220,14 @@ class Job(Section):
                 )
             if column.position_weights and column.pooling == "none":
                 raise ValueError(f"tables.{column.table}: position_weights for {name} need pooling: sum or mean")
+            if column.positional and self.tables[column.table].exchange == "pooled":
+                raise ValueError(f"tables.{column.table}: {name} keeps its ids' positions, so it needs exchange: rows")
+        for name, table in self.tables.items():
+            if self.train.microbatches and (table.sharding, table.exchange) == ("row_wise", "pooled"):
+                raise ValueError(
+                    f"tables.{name}: a row-wise table's pooled sums depend on the number of workers, which "
+                    "train.microbatches rules out; use exchange: rows or sharding: table_wise"
+                )
         _ = self._optimizers  # resolving the optimizers also checks them
         return self
 
@@ -301,7 +317,7 @@ class Job(Section):
     @property
     def sequences(self) -> dict[str, int]:
         """The maximum length of each column that is not pooled."""
-        return {name: column.features for name, column in self.columns.items() if column.pooling == "none"}
+        return {name: column.max_length or 1 for name, column in self.columns.items() if column.pooling == "none"}
 
 
 def with_stored_version(document: Any) -> Any:

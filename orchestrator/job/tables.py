@@ -9,8 +9,7 @@ from orchestrator.job.optimizers import SparseOptimizer
 from orchestrator.job.values import Count, Dim, Name, Named, NonNegative, Positive, Section, Whole, listed
 
 Pooling = Literal["sum", "mean", "none"]
-#: A length has this limit because each position becomes a TorchRec feature of its own.
-Length = Annotated[Count, Field(le=1024)]
+Length = Annotated[Count, Field(le=16_384)]
 
 
 class ColumnEntry(Named):
@@ -43,11 +42,6 @@ class Column:
     def positional(self) -> bool:
         """Whether each position in the list of ids is looked up apart from the others."""
         return self.pooling == "none" or self.position_weights
-
-    @property
-    def features(self) -> int:
-        """The number of TorchRec features that this column becomes."""
-        return (self.max_length or 1) if self.positional else 1
 
 
 class Init(Section):
@@ -123,6 +117,9 @@ class Table(Section):
     #: `table_wise` puts the whole table on one worker, `row_wise` splits its rows over all workers, and `auto` lets the
     #: planner choose. A table is never split if that would leave a worker without a row.
     sharding: Literal["auto", "table_wise", "row_wise"] = "auto"
+    #: What travels between workers. `pooled` sends each bag's sum, and `rows` sends each row that is asked for, once.
+    #: `auto` lets the planner choose.
+    exchange: Literal["auto", "pooled", "rows"] = "auto"
     #: `memory` keeps the table in memory, and `disk` keeps it on the workers' local disks behind a cache. `auto` lets
     #: the planner move it to disk when memory is short.
     storage: Literal["memory", "disk", "auto"] = "memory"

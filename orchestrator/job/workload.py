@@ -16,7 +16,8 @@ def table_specs(job: Job) -> tuple[TableSpec, ...]:
     specs = []
     for name, table in job.tables.items():
         columns = [job.columns[column] for column in job.columns_of(name)]
-        bags = sum(column.features for column in columns)
+        positional = any(column.positional for column in columns)
+        ids = sum(column.max_length or 1 if column.positional else 1 for column in columns)
         spec = TableSpec(
             name=name,
             rows=job.rows_of(name),
@@ -24,8 +25,11 @@ def table_specs(job: Job) -> tuple[TableSpec, ...]:
             rule=job.sparse_of(name).rule,
             half=job.precision_of(name) == "fp16",
             pin=None if table.sharding == "auto" else table.sharding,
-            bags_per_sample=bags,
-            ids_per_sample=bags if table.ids_per_sample is None else table.ids_per_sample,
+            exchange="rows" if positional else None if table.exchange == "auto" else table.exchange,
+            positional=positional,
+            weighted=any(column.weights for column in columns),
+            bags_per_sample=len(columns),
+            ids_per_sample=ids if table.ids_per_sample is None else table.ids_per_sample,
             storage=table.storage,
             cache_fraction=table.cache_fraction,
         )
@@ -41,7 +45,10 @@ def workload_of(job: Job, dense: DenseSpec) -> Workload:
     return Workload(
         tables=table_specs(job),
         global_batch=job.train.global_batch,
+        microbatches=job.train.microbatches,
         dense=dense,
+        padded_floats=sum(length * job.embedding_dims[column] for column, length in job.sequences.items()),
+        fused_update=job.optimizer.kernel == "fbgemm",
         dense_states=_DENSE_STATES[job.optimizer.dense.type],
         input_floats=job.data.dense_features + max(len(job.data.label), 1),
         checkpoint_bytes=job.checkpoint.memory,

@@ -17,6 +17,7 @@ from torch import nn
 
 from orchestrator.errors import ModelError, ShardwiseError, UserError, suggest
 from orchestrator.job.schema import Job
+from orchestrator.job.workload import table_specs
 from orchestrator.models.catalog import built_in_arguments
 from orchestrator.models.dcn_v2 import DcnV2
 from orchestrator.models.deepfm import DeepFm
@@ -113,13 +114,48 @@ def size_of(model: nn.Module) -> DenseSpec:
     )
 
 
-def warnings_about(model: nn.Module) -> list[str]:
-    if not any("BatchNorm" in kind.__name__ for layer in model.modules() for kind in type(layer).__mro__):
-        return []
-    return [
-        "The model uses batch norm, whose statistics come from each worker's own samples: what it learns "
-        "will depend on the number of workers. LayerNorm does not have this problem."
-    ]
+def warnings_about(job: Job, model: nn.Module, on_gpu: bool) -> list[str]:
+    """Says what will make this job's result depend on the number of workers, beyond what the user expects."""
+    if job.train.microbatches:
+        return _warnings_with_microbatches(job, on_gpu)
+    active = [layer for layer in model.modules() if not (isinstance(layer, nn.Dropout) and layer.p == 0)]
+    kinds = {kind.__name__ for layer in active for kind in type(layer).__mro__}
+    found = []
+    if any("BatchNorm" in kind for kind in kinds):
+        found.append(
+            "The model uses batch norm, whose statistics come from each worker's own samples: what it learns "
+            "will depend on the number of workers. Set train.microbatches to make it independent."
+        )
+    if any("Dropout" in kind for kind in kinds):
+        found.append(
+            "The model uses dropout, whose draws depend on the number of workers. "
+            "Set train.microbatches to make them independent."
+        )
+    return found
+
+
+def _warnings_with_microbatches(job: Job, on_gpu: bool) -> list[str]:
+    found = []
+    if job.precision.exchange != "fp32":
+        found.append(
+            f"precision.exchange: {job.precision.exchange} rounds what travels, and that depends on the plan. "
+            "This run will not give the same bits on another number of workers."
+        )
+    for name, table in job.tables.items():
+        is_weighted = any(job.columns[column].weights for column in job.columns_of(name))
+        if table.exchange == "pooled" and (is_weighted or on_gpu or job.optimizer.kernel == "fbgemm"):
+            found.append(
+                f"tables.{name}.exchange: pooled leaves the order of this table's sums to fbgemm, so its bits may "
+                "depend on the plan. Remove the key to rule that out."
+            )
+    if on_gpu and any(table.half for table in table_specs(job)):
+        found.append("On GPUs, fbgemm rounds fp16 tables with its own random numbers. No two runs give the same bits.")
+    if job.workers.threads > 1 and not on_gpu:
+        found.append(
+            "With train.microbatches the model runs on one thread, and more workers.cpus only speed up the tables' "
+            "update. To use all cores, run more workers of 1 CPU each."
+        )
+    return found
 
 
 def _import(name: str) -> types.ModuleType:

@@ -83,6 +83,7 @@ def edit(
             "step": step,
             "edit": edit_number,
             "deltas": deltas,
+            "fingerprint": None,
             "requests": recent_requests(manifest, [request.name]),
         }
         if manifest.eval_state:  # the metrics were measured on the rows before the edit

@@ -128,7 +128,7 @@ def describe(manifest: Manifest) -> dict[str, Any]:
     job = manifest.origin.job
     use = job.model.use if manifest.origin.model_source is None else f"./model.py:{job.model.use.split(':')[-1]}"
     # The export keeps the settings that define the model and its input, and drops where and how it was trained.
-    training_only = {"init", "optimizer", "storage", "cache_fraction", "sharding", "ids_per_sample"}
+    training_only = {"init", "optimizer", "storage", "cache_fraction", "sharding", "exchange", "ids_per_sample"}
     dropped: Any = {"data": {"train", "eval", "eval_fraction"}, "tables": {"__all__": training_only}}
     kept: Any = {"data": True, "embedding_dim": True, "tables": True, "precision": {"tables", "dense"}}
     kept |= {"evaluation": {"user_column"}, "behavior_version": True}

@@ -131,12 +131,10 @@ class Model:
             if column.weights:
                 values *= torch.from_numpy(batch.id_weights[weights_at : weights_at + count, None])
                 weights_at += count
-            # A positional column has a sum for each position in a sample's bag, and any other has one for each sample.
-            samples = np.repeat(np.arange(len(lengths)), lengths)
-            positions = np.arange(count) - (np.cumsum(lengths) - lengths)[samples] if column.positional else 0
-            sums = torch.zeros(len(lengths) * column.features, values.shape[1])
-            sums.index_add_(0, torch.from_numpy(samples * column.features + positions), values)
-            looked_up[name] = sums.view(len(lengths), column.features, -1) if column.positional else sums
+            if not column.positional:
+                samples = torch.from_numpy(np.repeat(np.arange(len(lengths)), lengths))
+                values = torch.zeros(len(lengths), values.shape[1]).index_add_(0, samples, values)
+            looked_up[name] = values
         return self._task(torch.from_numpy(batch.dense), looked_up, torch.from_numpy(batch.lengths)).numpy()
 
     def embedding_bag_collection(self) -> "EmbeddingBagCollection":

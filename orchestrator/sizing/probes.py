@@ -29,7 +29,7 @@ from orchestrator.worker.dense_trainer import DenseTrainer
 from orchestrator.worker.process_groups import ProcessGroups
 from orchestrator.worker.protocol import RendezvousStore
 from orchestrator.worker.status import WorkerStatus
-from orchestrator.worker.step import pipelined, train_step
+from orchestrator.worker.step import Stepper, pipelined
 from planner.fitting import Observation
 from planner.plan import Placement, Plan
 from planner.specs import DenseSpec, Workload
@@ -100,10 +100,11 @@ class Prober:
         taken_s: dict[tuple[str, ...], list[float]] = defaultdict(list)
         # Each phase is timed on its own, so a GPU must finish one before the next begins.
         monitor = StepMonitor(on_phase=lambda _: torch.cuda.synchronize() if self._device.type == "cuda" else None)
+        stepper = Stepper(job, tables, dense)
         pipeline = pipelined(iter([*batches, batches[0]]), tables, monitor)
         for _ in batches:
             before_s = monitor.timer.totals_s()
-            train_step(next(pipeline), tables, dense, monitor, 0, lambda: False)
+            stepper.train(next(pipeline), 0, monitor, lambda: False)
             monitor.enter("other")
             parts_s = {phase: total_s - before_s.get(phase, 0) for phase, total_s in monitor.timer.totals_s().items()}
             taken_s[_STEP_PARTS].append(sum(parts_s.values()))
@@ -113,7 +114,7 @@ class Prober:
         seconds = {parts: statistics.median(times[_WARM_STEPS:]) for parts, times in taken_s.items()}
         if self._device.type == "cpu":  # with a GPU, the host reads the input while the GPU computes
             seconds["input",] = _input_s(batches[0], workload)
-        del tables, pipeline
+        del tables, stepper, pipeline
         gc.collect()
 
         global_batch = _batch(random, workload, job.train.global_batch, ids_per_bag, skewed)

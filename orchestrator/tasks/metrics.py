@@ -1,11 +1,15 @@
-"""Evaluation metrics. Each worker accumulates its own in bounded memory, and they can be merged in any order."""
+"""Evaluation metrics. Each worker accumulates its own in bounded memory, and they can be merged in any order.
+
+Sums are kept as exact fractions, so that the metrics do not depend on which worker had which microbatch.
+"""
 
 from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import Any, Self
 
 import numpy as np
 
-from orchestrator.data.batches import Batch
+from orchestrator.data.batches import Batch, Microbatch
 from orchestrator.data.layout import NO_USER
 from orchestrator.job.schema import Job
 
@@ -26,8 +30,8 @@ class BinaryMetrics:
     """
 
     samples: int = 0
-    loss_sum: float = 0.0
-    probability_sum: float = 0.0
+    loss_sum: Fraction = Fraction(0)
+    probability_sum: Fraction = Fraction(0)
     #: The number of low bits that have been dropped from the keys so far.
     _shift: int = 0
     #: Pieces of the histogram, each with keys and their counts as [negatives, positives]. `_compact` merges them.
@@ -39,8 +43,8 @@ class BinaryMetrics:
 
     def add(self, logits: np.ndarray, labels: np.ndarray, users: np.ndarray | None = None) -> None:
         self.samples += len(logits)
-        self.probability_sum += float(probabilities(logits).sum())
-        self.loss_sum += float(np.logaddexp(0, np.where(labels == 1, -logits, logits).astype(np.float64)).sum())
+        self.probability_sum += Fraction(probabilities(logits).sum())
+        self.loss_sum += Fraction(np.logaddexp(0, np.where(labels == 1, -logits, logits).astype(np.float64)).sum())
         bits = logits.astype(np.float32).view(np.int32).astype(np.int64)
         keys = np.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
         if users is not None:
@@ -61,7 +65,7 @@ class BinaryMetrics:
     def metrics(self) -> dict[str, float | None]:
         found = {"auc": self.auc, "logloss": self.logloss}
         positives = self._counts()[1].sum()
-        found["calibration"] = float(self.probability_sum / positives) if positives else None
+        found["calibration"] = float(float(self.probability_sum) / positives) if positives else None
         if self._by_user:
             found["user_auc"] = self.user_auc
         return found
@@ -90,7 +94,7 @@ class BinaryMetrics:
 
     @property
     def logloss(self) -> float:
-        return self.loss_sum / self.samples
+        return float(self.loss_sum / self.samples)
 
     @property
     def auc(self) -> float | None:
@@ -130,12 +134,12 @@ class RegressionMetrics:
     """The metrics of a regression label."""
 
     samples: int = 0
-    squares_sum: float = 0.0
-    distance_sum: float = 0.0
+    squares_sum: Fraction = Fraction(0)
+    distance_sum: Fraction = Fraction(0)
 
     def add(self, predictions: np.ndarray, labels: np.ndarray, users: np.ndarray | None = None) -> None:
         errors = predictions.astype(np.float64) - labels
-        self.merge(RegressionMetrics(len(errors), float(errors @ errors), float(np.abs(errors).sum())))
+        self.merge(RegressionMetrics(len(errors), Fraction(np.square(errors).sum()), Fraction(np.abs(errors).sum())))
 
     def merge(self, other: "RegressionMetrics") -> None:
         self.samples += other.samples
@@ -143,7 +147,7 @@ class RegressionMetrics:
         self.distance_sum += other.distance_sum
 
     def metrics(self) -> dict[str, float | None]:
-        return {"rmse": (self.squares_sum / self.samples) ** 0.5, "mae": self.distance_sum / self.samples}
+        return {"rmse": float(self.squares_sum / self.samples) ** 0.5, "mae": float(self.distance_sum / self.samples)}
 
 
 #: The metrics of one label.
@@ -154,7 +158,7 @@ def new_metrics(job: Job) -> list[LabelMetrics]:
     return [BinaryMetrics() if label.type == "binary" else RegressionMetrics() for label in job.data.label]
 
 
-def add_batch(scores: list[LabelMetrics], logits: np.ndarray, batch: Batch) -> None:
+def add_batch(scores: list[LabelMetrics], logits: np.ndarray, batch: Batch | Microbatch) -> None:
     """Add a batch's logits, as [sample, label], to the metrics of each label."""
     for label_metrics, label_logits, labels in zip(scores, logits.T, batch.labels.T, strict=True):
         label_metrics.add(label_logits, labels, batch.users)

@@ -14,6 +14,7 @@ from orchestrator.job.data import Label
 from orchestrator.job.schema import Job
 from orchestrator.models.batch_norm import tolerating_one_sample
 from orchestrator.models.build import model_code
+from orchestrator.tasks import sequences
 
 
 class RankingTask(nn.Module):
@@ -27,41 +28,49 @@ class RankingTask(nn.Module):
         self.dense = model
         self.position_weights = nn.ParameterDict(
             {
-                str(number): torch.ones(column.features)
+                str(number): torch.ones(column.max_length or 1)
                 for number, column in enumerate(job.columns.values())
                 if column.position_weights
             }
         )
         self._job = job
-        self._takes_lengths = "lengths" in inspect.signature(model.forward).parameters
+        parameters = inspect.signature(model.forward).parameters
+        self._takes_lengths = "lengths" in parameters
+        # A model asks for jagged sequences by requiring their offsets.
+        self._takes_offsets = "offsets" in parameters and parameters["offsets"].default is inspect.Parameter.empty
 
     def forward(self, dense: Tensor, looked_up: Mapping[str, Tensor], lengths: Tensor) -> Tensor:
-        """Compute the logits as [sample, label].
+        """Returns the logits as [sample, label].
 
-        `looked_up` has for each column the sum of each bag, or the row at each position if the column is positional.
-        `lengths` has the number of ids in each bag, as [column, sample].
+        `looked_up` has each bag's sum as [sample, dim], or each id's row as [id, dim] for a column whose positions
+        matter. The model may change those in place. `lengths` has the size of each bag, as [column, sample].
         """
         embeddings = {}
+        offsets = {}
         for number, (name, column) in enumerate(self._job.columns.items()):
-            value = looked_up[name]
+            values = looked_up[name]
             if column.position_weights:
-                value = (value * self.position_weights[str(number)][:, None]).sum(dim=1)
-            # Both branches make a contiguous copy, which the model may change in place.
+                values = sequences.weighted_sums(values, lengths[number], self.position_weights[str(number)])
             if column.pooling == "mean":
-                embeddings[name] = value / lengths[number, :, None].clamp(min=1)
-            else:
-                embeddings[name] = value.clone()
+                values = values / lengths[number, :, None].clamp(min=1)
+            elif column.pooling == "none" and self._takes_offsets:
+                offsets[name] = sequences.offsets_of(lengths[number])
+            elif column.pooling == "none":
+                values = sequences.padded(values, lengths[number], column.max_length or 1)
+            embeddings[name] = values
         optional_inputs = {}
         if self._takes_lengths:
             optional_inputs["lengths"] = dict(zip(embeddings, lengths.long(), strict=True))
+        if self._takes_offsets:
+            optional_inputs["offsets"] = offsets
         autocast = torch.autocast(dense.device.type, torch.bfloat16, self._job.precision.dense == "bf16")
         batch_norm_guard = tolerating_one_sample(self.dense) if len(dense) == 1 else nullcontext()
         with model_code(), autocast, batch_norm_guard:
             logits = self.dense(dense, embeddings, **optional_inputs)
         return _checked_shape(logits, "The model", len(dense), len(self._job.data.label))
 
-    def loss_sum(self, logits: Tensor, labels: Tensor, sample_weights: Tensor | None) -> Tensor:
-        """The weighted sum of the losses of all samples and labels. A model may define its own `sample_loss`."""
+    def losses(self, logits: Tensor, labels: Tensor, sample_weights: Tensor | None) -> Tensor:
+        """The weighted losses, with a row for each sample. A model may define its own `sample_loss`."""
         data = self._job.data
         tasks = data.label
         if data.negative_rate < 1:
@@ -80,7 +89,7 @@ class RankingTask(nn.Module):
                 for task, task_logits, task_labels in zip(tasks, logits.unbind(1), labels.unbind(1), strict=True)
             )
         by_sample = torch.stack([task.weight * loss for task, loss in zip(tasks, losses, strict=False)], dim=1)
-        return (by_sample if sample_weights is None else by_sample * sample_weights).sum()
+        return by_sample if sample_weights is None else by_sample * sample_weights
 
 
 def _built_in_loss(task: Label, logits: Tensor, labels: Tensor) -> Tensor:

@@ -1,12 +1,13 @@
 """The dense model and its optimizer, of which every worker keeps an equal copy."""
 
 from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import safetensors.torch
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from orchestrator.embeddings.features import to_device
@@ -15,6 +16,9 @@ from orchestrator.job.schema import Job
 from orchestrator.models.products import speed_up
 from orchestrator.step_monitor import StepMonitor
 from orchestrator.tasks.ranking import RankingTask
+from orchestrator.worker.all_reduce import new_all_reduce, padded_size
+from orchestrator.worker.buffers import BufferMerger
+from planner.microbatches import BatchSplit
 
 #: The dense optimizers, by their names in `job/optimizers.py`.
 _OPTIMIZERS: dict[str, Any] = {
@@ -61,38 +65,78 @@ class DenseTrainer:
         parameters = list(self._parameters.values())
         fused = self._settings.type.startswith("adam") or None
         self._optimizer = _OPTIMIZERS[self._settings.type]([{"params": parameters}], self._settings.lr, fused=fused)
-        # One all-reduce carries the gradients and then the flags: which parameters have one, the halt, and the loss.
-        sizes = [parameter.numel() for parameter in parameters]
-        self._buffer = torch.zeros(sum(sizes) + len(sizes) + 2, device=device)
-        *gradients, self._flags = self._buffer.split([*sizes, len(sizes) + 2])
-        self._gradients = [flat.view(one.shape) for flat, one in zip(gradients, parameters, strict=True)]
-        self._used_here: list[bool] = []
+        self._buffers = BufferMerger(model) if job.train.microbatches else None
+        # One flat tensor carries the gradients, the buffers' changes, which parameters have a gradient, halt and loss.
+        buffers_size = self._buffers.size if self._buffers else 0
+        self._sizes = [*(one.numel() for one in parameters), buffers_size, len(parameters) + 2]
 
-    def start_all_reduce(self, loss: Tensor, halt: bool) -> Any:
-        """Begin to sum the gradients over the workers. Returns a handle with a `wait` method."""
-        self._used_here = [parameter.grad is not None for parameter in self._parameters.values()]
-        for parameter, gradient in zip(self._parameters.values(), self._gradients, strict=True):
+    def begin_step(self, split: BatchSplit) -> None:
+        self._size = padded_size(sum(self._sizes), split)
+        self._all_reduce = new_all_reduce(split, self._size, self.device)
+        self._used_here = np.zeros(len(self._parameters), bool)
+        if self._buffers:
+            self._buffers.begin_step()
+
+    def add_microbatch(self, part: int, sizes: np.ndarray, loss: Tensor | None, halt: bool) -> None:
+        """Take the gradients that a microbatch has left on the model. `sizes` has the samples of all microbatches.
+
+        `loss` is None for one without samples. If any says to `halt`, all workers do so after this step.
+        """
+        flat = torch.empty(self._size, device=self.device)
+        *gradients, buffer_changes, flags = self._split(flat)
+        used = [parameter.grad is not None for parameter in self._parameters.values()]
+        for parameter, gradient in zip(self._parameters.values(), gradients, strict=True):
             if parameter.grad is None:
                 gradient.zero_()
             else:
-                gradient.copy_(parameter.grad.to_dense())
+                gradient.view(parameter.shape).copy_(parameter.grad.to_dense())
             parameter.grad = None
-        self._flags.copy_(to_device(np.array([*self._used_here, halt, 0], np.float32), self.device))
-        self._flags[-1] = loss.detach()
-        return dist.all_reduce(self._buffer, async_op=True)
+        if self._buffers and loss is not None:
+            # Batch norm leaves its statistics alone for a single sample.
+            self._buffers.take_changes(buffer_changes, int((sizes > 0).sum()), int((sizes[part + 1 :] > 1).sum()))
+        else:
+            buffer_changes.zero_()
+        values = np.zeros(len(flags), np.float32)
+        values[: len(used) + 1] = [*used, halt]
+        flags.copy_(to_device(values, self.device))
+        if loss is not None:
+            flags[len(used) + 1] = loss.detach()
+        self._used_here |= np.array(used, bool)
+        self._all_reduce.add(part, flat)
 
-    def step(self, steps_done: int, monitor: StepMonitor) -> StepOutcome:
+    @contextmanager
+    def keeping_buffers(self) -> Iterator[None]:
+        """With microbatches, what the model changes inside is undone. An evaluation would leave the workers unequal."""
+        if self._buffers:
+            self._buffers.begin_step()
+        yield
+        if self._buffers:
+            self._buffers.discard_changes()
+
+    def start_all_reduce(self) -> Callable[[], Tensor]:
+        """Begin to sum over all microbatches of all workers. The function that this returns waits for the sum."""
+        return self._all_reduce.start()
+
+    def step(self, total: Tensor, steps_done: int, monitor: StepMonitor) -> StepOutcome:
         """Apply the summed gradients. Only a parameter that this worker did not use makes it wait for a GPU."""
-        used_anywhere = self._used_here
+        *gradients, buffer_changes, flags = self._split(total)
+        count = len(self._parameters)
+        used_anywhere = self._used_here.tolist()
         if not all(used_anywhere):
             wait_for_device(self.device, monitor)
-            used_anywhere = self._flags[:-2].tolist()
-        for parameter, gradient, used in zip(self._parameters.values(), self._gradients, used_anywhere, strict=True):
-            parameter.grad = gradient.to(parameter.dtype) if used else None
+            used_anywhere = flags[:count].tolist()
+        for parameter, gradient, used in zip(self._parameters.values(), gradients, used_anywhere, strict=True):
+            parameter.grad = gradient.view(parameter.shape).to(parameter.dtype) if used else None
         self._optimizer.param_groups[0]["lr"] = self._settings.lr_at(steps_done)
         self._optimizer.step()
         self._optimizer.zero_grad()
-        return StepOutcome(steps_done + 1, self._flags[-2:])
+        if self._buffers:
+            self._buffers.apply(buffer_changes)
+        return StepOutcome(steps_done + 1, flags[count : count + 2])
+
+    def _split(self, flat: Tensor) -> tuple[Tensor, ...]:
+        """Each parameter's gradient, the buffers' changes, and the flags with any padding."""
+        return flat.split([*self._sizes[:-1], len(flat) - sum(self._sizes[:-1])])
 
     def is_finite(self) -> bool:
         return all(parameter.isfinite().all() for parameter in self._parameters.values())

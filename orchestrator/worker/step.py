@@ -1,18 +1,24 @@
 """One step of training, and one of evaluation."""
 
+import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.distributed as dist
+import xxhash
+from torch import Tensor
 
-from orchestrator.data.batches import Batch
-from orchestrator.embeddings.collection import ShardedTables
+from orchestrator.data.batches import Batch, Microbatch
+from orchestrator.embeddings.collection import Lookup, PendingIds, ShardedTables
 from orchestrator.embeddings.features import IdBatch, to_device
-from orchestrator.embeddings.input_dist import PendingInputDist
+from orchestrator.job.schema import Job
 from orchestrator.models.build import model_code
 from orchestrator.step_monitor import StepMonitor
 from orchestrator.worker.dense_trainer import DenseTrainer, StepOutcome, wait_for_device
+from orchestrator.worker.mixing import MixingCheck
+from planner.microbatches import BatchSplit
 
 
 @dataclass(frozen=True)
@@ -20,20 +26,20 @@ class PipelinedBatch:
     """A batch whose ids are on their way to the rows. The next batch's ids travel while this one is computed."""
 
     batch: Batch
-    ids: PendingInputDist
-    next_ids: PendingInputDist | None
+    ids: PendingIds
+    next_ids: PendingIds | None
 
 
 def pipelined(batches: Iterator[Batch], tables: ShardedTables, monitor: StepMonitor) -> Iterator[PipelinedBatch]:
     """Start each batch's input distribution one step early. Taking an item is a collective call."""
 
-    def start_next() -> tuple[Batch, PendingInputDist] | None:
+    def start_next() -> tuple[Batch, PendingIds] | None:
         monitor.enter("input", waits_for="storage")
         batch = next(batches, None)
         if batch is None:
             return None
         monitor.enter("exchange", waits_for="peers")
-        return batch, tables.start_input_dist(IdBatch(batch.lengths, batch.ids, batch.id_weights))
+        return batch, tables.start_input_dist(IdBatch(batch.lengths, batch.ids, batch.id_weights, batch.global_samples))
 
     following = start_next()
     while following:
@@ -42,49 +48,102 @@ def pipelined(batches: Iterator[Batch], tables: ShardedTables, monitor: StepMoni
         yield PipelinedBatch(batch, ids, following[1] if following else None)
 
 
-def train_step(
-    inputs: PipelinedBatch,
-    tables: ShardedTables,
-    dense: DenseTrainer,
-    monitor: StepMonitor,
-    step: int,
-    should_halt: Callable[[], bool],
-) -> StepOutcome:
-    """`step` counts the steps before this one. `should_halt` says whether the driver has asked for a halt."""
-    batch = inputs.batch
-    lookup = tables.look_up(inputs.ids, batch.samples, step, monitor)
-    if inputs.next_ids:
-        inputs.next_ids.send_ids()
+class Stepper:
+    """Both of its public methods are collective calls."""
 
-    monitor.enter("dense")
-    loss = torch.zeros((), device=dense.device)
-    if batch.samples:
-        logits = dense.task(to_device(batch.dense, dense.device), lookup.embeddings, lookup.lengths)
-        weights = None if batch.sample_weights is None else to_device(batch.sample_weights, dense.device)
-        # This is the worker's part of the global mean. The parts add up to the same however the batch is cut.
-        loss = dense.task.loss_sum(logits, to_device(batch.labels, dense.device), weights) / batch.global_samples
-        with model_code():
-            loss.backward()
+    def __init__(self, job: Job, tables: ShardedTables, dense: DenseTrainer, mixing: MixingCheck | None = None) -> None:
+        self._seed = job.train.seed
+        self._tables = tables
+        self._dense = dense
+        self._mixing = mixing
+        self._rank = dist.get_rank()
+        self._split = BatchSplit(dist.get_world_size(), job.train.microbatches)
 
-    monitor.enter("exchange", waits_for="peers")
-    all_reduce = dense.start_all_reduce(loss, should_halt())
-    tables.update(lookup, monitor)
-    monitor.enter("exchange", waits_for="peers")
-    all_reduce.wait()
+    def train(
+        self, inputs: PipelinedBatch, step: int, monitor: StepMonitor, should_halt: Callable[[], bool]
+    ) -> StepOutcome:
+        """`step` counts the steps before this one. `should_halt` says whether the driver has asked for a halt."""
+        batch, dense = inputs.batch, self._dense
+        lookup = self._tables.look_up(inputs.ids, step, monitor)
+        if inputs.next_ids:
+            monitor.enter("exchange", waits_for="peers")
+            inputs.next_ids.send()
 
-    monitor.enter("dense")
-    return dense.step(step, monitor)
+        dense.begin_step(self._split)
+        sizes = self._split.sizes(batch.global_samples)
+        for part, samples in self._own_microbatches(batch):
+            monitor.enter("dense")
+            loss = None
+            if samples:
+                self._seed_random_numbers(step, part)
+                # This is the microbatch's share of the mean over the global batch.
+                loss = self._losses(batch, lookup, samples).sum() / batch.global_samples
+                with model_code():
+                    loss.backward()
+                lookup.collect_gradients()
+            dense.add_microbatch(part, sizes, loss, should_halt())
 
+        monitor.enter("exchange", waits_for="peers")
+        wait_for_sum = dense.start_all_reduce()
+        self._tables.update(lookup, monitor)
+        monitor.enter("exchange", waits_for="peers")
+        total = wait_for_sum()
 
-@torch.no_grad()
-def predict_step(
-    inputs: PipelinedBatch, tables: ShardedTables, dense: DenseTrainer, monitor: StepMonitor, step: int
-) -> np.ndarray:
-    """Returns the logits as [sample, label]."""
-    batch = inputs.batch
-    lookup = tables.look_up(inputs.ids, batch.samples, step, monitor)
-    wait_for_device(dense.device, monitor)
-    monitor.enter("dense")
-    if not batch.samples:
-        return np.empty_like(batch.labels)
-    return dense.task(to_device(batch.dense, dense.device), lookup.embeddings, lookup.lengths).cpu().numpy()
+        monitor.enter("dense")
+        return dense.step(total, step, monitor)
+
+    @torch.no_grad()
+    def predict(self, inputs: PipelinedBatch, step: int, monitor: StepMonitor) -> list[tuple[Microbatch, np.ndarray]]:
+        """Returns each of this worker's microbatches with its logits, as [sample, label]."""
+        batch = inputs.batch
+        lookup = self._tables.look_up(inputs.ids, step, monitor)
+        wait_for_device(self._dense.device, monitor)
+        results = []
+        for part, samples in self._own_microbatches(batch):
+            monitor.enter("dense")
+            if samples:
+                self._seed_random_numbers(step, part)
+                with self._dense.keeping_buffers():
+                    logits = self._logits(batch, lookup.embeddings(samples), samples)
+                results.append((batch.microbatch(samples), logits.cpu().numpy()))
+        return results
+
+    def _own_microbatches(self, batch: Batch) -> Iterator[tuple[int, range]]:
+        """Each one's number, and the places of its samples in this worker's batch."""
+        first = self._split.share_of(self._rank, batch.global_samples).start
+        for part in self._split.parts_of(self._rank):
+            samples = self._split.samples_of(range(part, part + 1), batch.global_samples)
+            yield part, range(samples.start - first, samples.stop - first)
+
+    def _losses(self, batch: Batch, lookup: Lookup, samples: range) -> Tensor:
+        microbatch = batch.microbatch(samples)
+        embeddings = lookup.embeddings(samples)
+        logits = self._logits(batch, embeddings, samples)
+        weights = None if microbatch.sample_weights is None else self._tensor(microbatch.sample_weights)
+        losses = self._dense.task.losses(logits, self._tensor(microbatch.labels), weights)
+        if self._mixing:
+            self._mixing.check(losses, embeddings, batch.lengths)
+        return losses
+
+    def _logits(self, batch: Batch, embeddings: dict[str, Tensor], samples: range) -> Tensor:
+        own = slice(samples.start, samples.stop)
+        return self._dense.task(self._tensor(batch.dense[own]), embeddings, self._tensor(batch.lengths[:, own]))
+
+    def _tensor(self, values: np.ndarray) -> Tensor:
+        """A copy in fresh memory, because a library's rounding may depend on how its input is aligned."""
+        device = self._dense.device
+        if device.type == "cpu":
+            return torch.from_numpy(values).clone(memory_format=torch.contiguous_format)
+        return to_device(np.ascontiguousarray(values), device)
+
+    def _seed_random_numbers(self, step: int, part: int) -> None:
+        """Dropout then draws the same for a microbatch on whichever worker runs it, and after a resume."""
+        if self._split.microbatches:
+            seed = xxhash.xxh3_64_intdigest(f"{self._seed} {step} {part}".encode()) >> 1
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+        else:
+            seed = hash((self._seed, step, part)) % 2**63
+        torch.default_generator.manual_seed(seed)
+        if self._dense.device.type == "cuda":
+            torch.cuda.manual_seed(seed)

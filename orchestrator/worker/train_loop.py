@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Iterator
 
 import numpy as np
-import torch
 
 from orchestrator.data.batches import Batch, Prefetcher, read_batches
 from orchestrator.data.dataset import Split
@@ -17,14 +16,16 @@ from orchestrator.step_monitor import StepMonitor
 from orchestrator.store import Store
 from orchestrator.tasks.metrics import LabelMetrics, add_batch, new_metrics
 from orchestrator.worker.dense_trainer import StepOutcome, wait_for_device
+from orchestrator.worker.mixing import MixingCheck
 from orchestrator.worker.model_state import ModelState
 from orchestrator.worker.process_groups import ProcessGroups
 from orchestrator.worker.protocol import RankAssignment, TrainContext, TrainStats
 from orchestrator.worker.row_prefetcher import RowPrefetcher
 from orchestrator.worker.status import WorkerStatus
-from orchestrator.worker.step import pipelined, predict_step, train_step
+from orchestrator.worker.step import Stepper, pipelined
 from orchestrator.worker.step_log import StepLog
 from orchestrator.worker.tracing import Tracer
+from planner.microbatches import BatchSplit
 
 
 class TrainLoop:
@@ -48,7 +49,7 @@ class TrainLoop:
         assert self._tables is not None
         return self._tables
 
-    def start(self, groups: ProcessGroups) -> None:
+    def start(self, groups: ProcessGroups, mixing: MixingCheck | None) -> None:
         """Join the process groups and build the tables. This is a collective call. If it raises, still call `close`."""
         state, context, plan = self._state, self._context, self.assignment.plan
         membership = self.assignment.generation, self.assignment.rank, plan.workers
@@ -68,6 +69,7 @@ class TrainLoop:
         self._tables = ShardedTables(
             context.job, plan, state.arena, state.dense.device, undo_log, context.earlier_steps
         )
+        self._stepper = Stepper(context.job, self._tables, state.dense, mixing)
         self._inputs = pipelined(self._batches, self._tables, self.monitor)
         self._log = StepLog(self.monitor.timer, state.step, plan.workers)
 
@@ -82,9 +84,7 @@ class TrainLoop:
             self._tracer.before_step(state.step)
             if self._row_prefetcher:
                 self._row_prefetcher.advance(state.step, self.tables.shards.row_caches, self.monitor)
-            self._seed_dropout()
-            inputs = next(self._inputs)
-            unread.append(train_step(inputs, self.tables, state.dense, self.monitor, state.step, self._should_halt))
+            unread.append(self._stepper.train(next(self._inputs), state.step, self.monitor, self._should_halt))
             if len(unread) > self._lag:
                 halt = self._read_outcome(unread.popleft())
             state.finish_step()
@@ -121,12 +121,12 @@ class TrainLoop:
         batches = Prefetcher(self._read(split, order, range(order.steps_per_epoch)))
         try:
             for inputs in pipelined(batches, self.tables, monitor):
-                logits = predict_step(inputs, self.tables, state.dense, monitor, state.step)
-                if job.data.eval is None:  # held-out rows lack as many negatives as the training rows
-                    logits[:, 0] -= math.log(job.data.negative_rate)
-                if not np.isfinite(logits).all():
-                    raise DivergedError.at("The model's output on the evaluation data", state.step)
-                add_batch(metrics, logits, inputs.batch)
+                for microbatch, logits in self._stepper.predict(inputs, state.step, monitor):
+                    if job.data.eval is None:  # held-out rows lack as many negatives as the training rows
+                        logits[:, 0] -= math.log(job.data.negative_rate)
+                    if not np.isfinite(logits).all():
+                        raise DivergedError.at("The model's output on the evaluation data", state.step)
+                    add_batch(metrics, logits, microbatch)
         finally:
             batches.close()
         return metrics
@@ -182,13 +182,6 @@ class TrainLoop:
             order,
             steps,
             assignment.rank,
-            assignment.plan.workers,
+            BatchSplit(assignment.plan.workers, context.job.train.microbatches),
             context.read_ahead_steps,
         )
-
-    def _seed_dropout(self) -> None:
-        """Seed by step and rank, so that a resume on as many workers draws what the undisturbed run would have."""
-        seed = hash((self._context.job.train.seed, self._state.step, self.assignment.rank)) % 2**63
-        torch.default_generator.manual_seed(seed)
-        if self._state.dense.device.type == "cuda":
-            torch.cuda.manual_seed(seed)

@@ -1,5 +1,6 @@
 """What a new worker does on its own, while the others train."""
 
+import os
 import socket
 
 import numpy as np
@@ -19,20 +20,29 @@ from orchestrator.worker.protocol import WorkerInfo
 from planner.plan import Placement, Plan
 
 
+def use_deterministic_gpu_kernels() -> None:
+    """Call this before the first use of the GPU, which is when cuBLAS reads its setting."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.backends.cudnn.benchmark = False
+    torch.use_deterministic_algorithms(True, warn_only=True)
+
+
 def run_tiny_step(job: Job, groups: ProcessGroups, device: torch.device) -> None:
     """Look up and update a tiny table, so that TorchRec's lazy imports do not lengthen a resize's pause."""
-    tiny = Job.model_validate({"tables": {"tiny": {"rows": 1}}, "optimizer": job.optimizer, "precision": job.precision})
+    tables = {"pooled": {"rows": 1}, "rows": {"rows": 1}}
+    tiny = Job.model_validate({"tables": tables, "optimizer": job.optimizer, "precision": job.precision})
+    plan = Plan(1, {"pooled": Placement(1, 0), "rows": Placement(1, 0, exchange="rows")})
     groups.join(None, 0, 1)
-    tables = ShardedTables(tiny, Plan(1, {"tiny": Placement(1, 0)}), Arena(table_specs(tiny)), device)
-    ids = IdBatch(np.ones((1, 1), np.int32), np.zeros(1, np.int64), np.empty(0, np.float32))
+    sharded = ShardedTables(tiny, plan, Arena(table_specs(tiny)), device)
+    ids = IdBatch(np.ones((2, 1), np.int32), np.zeros(2, np.int64), np.empty(0, np.float32), global_samples=1)
     monitor = StepMonitor()
-    tables.update(tables.look_up(tables.start_input_dist(ids), 1, 0, monitor), monitor)
+    sharded.update(sharded.look_up(sharded.start_input_dist(ids), 0, monitor), monitor)
     groups.leave()
 
 
 def describe_worker(job: Job, model: torch.nn.Module, device: torch.device) -> WorkerInfo:
     gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
-    warnings = warnings_about(model)
+    warnings = warnings_about(job, model, gpu is not None)
     disk_bytes = None
     if not gpu and any(table.storage != "memory" for table in job.tables.values()):
         folder = scratch_folder(job.workers.disk_dir)

@@ -4,14 +4,17 @@ import gc
 from contextlib import suppress
 
 import numpy as np
+import safetensors.torch
 import torch
 
+from orchestrator.checkpoint import fingerprint
 from orchestrator.checkpoint.manifest import CheckpointRef
 from orchestrator.errors import DivergedError
 from orchestrator.host import MemoryGauge, prepare_process
 from orchestrator.store import check_visible, open_store
 from orchestrator.tasks.metrics import LabelMetrics
 from orchestrator.worker.checkpoint_writer import CheckpointWriter
+from orchestrator.worker.mixing import MixingCheck
 from orchestrator.worker.model_state import ModelState
 from orchestrator.worker.process_groups import ProcessGroups
 from orchestrator.worker.protocol import (
@@ -26,7 +29,7 @@ from orchestrator.worker.protocol import (
 )
 from orchestrator.worker.status import WorkerStatus
 from orchestrator.worker.train_loop import TrainLoop
-from orchestrator.worker.warm_up import describe_worker, run_tiny_step
+from orchestrator.worker.warm_up import describe_worker, run_tiny_step, use_deterministic_gpu_kernels
 
 #: The name of the side group in which rows move during a resize.
 _TRANSFER_GROUP = "rows"
@@ -40,7 +43,10 @@ class Worker:
         self._status = status
         self._device = torch.device("cuda", 0) if device == "cuda" else torch.device("cpu")
         prepare_process()
-        torch.set_num_threads(context.job.workers.threads)
+        # A sum that is shared among threads rounds differently with their number.
+        torch.set_num_threads(1 if context.job.train.microbatches else context.job.workers.threads)
+        if device == "cuda" and context.job.train.microbatches:
+            use_deterministic_gpu_kernels()
         if device == "cuda":
             torch.cuda.set_device(self._device)
         self._store = open_store(context.run_dir)
@@ -48,6 +54,9 @@ class Worker:
         self._state = ModelState(context, status, self._device)
         self._writer = CheckpointWriter(self._store, status, context.chunk_bytes)
         self._memory = MemoryGauge()
+        self._mixing = None
+        if not context.job.train.microbatches:
+            self._mixing = MixingCheck(context.job, self._state.dense.task, print)
         #: This exists only while the worker has a rank.
         self._current_loop: TrainLoop | None = None
 
@@ -108,6 +117,19 @@ class Worker:
         assert self._context.eval is not None
         return self._loop.evaluate(self._context.eval)
 
+    def fingerprint(self) -> int:
+        """This worker's term of the model's fingerprint. Rank 0 adds the dense part."""
+        shards = self._loop.tables.shards
+        shards.flush()
+        total = 0
+        for held in shards.held.values():
+            for rows in held.chunks(max(self._context.chunk_bytes // shards.row_bytes[held.table], 1)):
+                self._status.enter("storage")
+                total += fingerprint.of_rows(rows, shards.read(rows))
+        if self._loop.assignment.rank == 0:
+            total += fingerprint.of_dense(safetensors.torch.save(self._state.dense.copy_state()))
+        return total
+
     def read_rows(self, table: str, index: np.ndarray) -> dict[str, np.ndarray]:
         """`index` lists ascending rows that this worker holds."""
         shards = self._loop.tables.shards
@@ -141,4 +163,4 @@ class Worker:
     def _join(self, assignment: RankAssignment) -> None:
         self._status.report_step(self._state.step, just_trained=False)
         self._current_loop = TrainLoop(self._context, assignment, self._state, self._store, self._status)
-        self._current_loop.start(self._groups)
+        self._current_loop.start(self._groups, self._mixing if assignment.rank == 0 else None)

@@ -61,6 +61,51 @@ class Normalized(Smooth):
         self.hidden = nn.Sequential(self.hidden, nn.BatchNorm1d(16), nn.BatchNorm1d(16, track_running_stats=False))
 
 
+class Rough(Smooth):
+    """With batch norm, ReLU and dropout, under which any difference in rounding soon grows."""
+
+    def __init__(self, dense_features, embedding_dims, tasks, sequences):
+        super().__init__(dense_features, embedding_dims, tasks, sequences)
+        _roughen(self)
+
+
+def _roughen(model):
+    model.hidden = nn.Sequential(model.hidden, nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout(0.2), nn.Linear(16, 16))
+
+
+class Counting(Smooth):
+    """Its output depends on a buffer that each call changes, also in an evaluation."""
+
+    def __init__(self, dense_features, embedding_dims, tasks, sequences):
+        super().__init__(dense_features, embedding_dims, tasks, sequences)
+        self.register_buffer("calls", torch.zeros((), dtype=torch.int64))
+
+    def forward(self, dense, embeddings, lengths):
+        self.calls += 1
+        return super().forward(dense, embeddings, lengths) + 0.001 * self.calls
+
+
+class InBatch(Smooth):
+    """Its loss compares each sample with the others."""
+
+    def sample_loss(self, logits, labels):
+        return -labels * logits.log_softmax(0)
+
+
+class Jagged(Smooth):
+    """It asks for jagged sequences and pads them itself, so it computes what `Smooth` does."""
+
+    def __init__(self, dense_features, embedding_dims, tasks, sequences):
+        super().__init__(dense_features, embedding_dims, tasks, sequences)
+        self.sequences = sequences
+
+    def forward(self, dense, embeddings, lengths, offsets):
+        for name, length in self.sequences.items():
+            bags = embeddings[name].tensor_split(offsets[name][1:-1].tolist())
+            embeddings[name] = torch.stack([nn.functional.pad(bag, (0, 0, 0, length - len(bag))) for bag in bags])
+        return super().forward(dense, embeddings, lengths)
+
+
 class Scripted(Smooth):
     """Reads `script.json` in `folder`: cues with `in` (a worker's method), `step`, `do`, and perhaps `rank`.
 
@@ -68,8 +113,10 @@ class Scripted(Smooth):
     last dense value is logged with its step.
     """
 
-    def __init__(self, dense_features, embedding_dims, folder, tasks, sequences, watch=False):
+    def __init__(self, dense_features, embedding_dims, folder, tasks, sequences, watch=False, rough=False):
         super().__init__(dense_features, embedding_dims, tasks=tasks, sequences=sequences)
+        if rough:
+            _roughen(self)
         self.folder, self.watch = Path(folder), watch
         self.register_state_dict_pre_hook(lambda *_: self.act())
         self.register_load_state_dict_pre_hook(lambda *_: self.act())

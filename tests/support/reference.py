@@ -1,6 +1,7 @@
 """The job in plain single-process PyTorch. It shares only the initial state and the order with the product."""
 
 import inspect
+import itertools
 import math
 from dataclasses import replace
 
@@ -104,11 +105,23 @@ class Reference:
             return positions
         return SampleOrder(range(self.train_rows), batch, self.job.train.seed).rows_at(epoch, positions)
 
+    def accumulate_gradients(self, samples):
+        """Returns the mean loss."""
+        parts = self.job.train.microbatches or 1
+        cuts = [math.ceil(len(samples) * part / parts) for part in range(parts + 1)]
+        total, touched = 0.0, {name: set() for name in self.tables}
+        for microbatch in filter(None, (samples[start:stop] for start, stop in itertools.pairwise(cuts))):
+            loss = self.loss(microbatch) * (len(microbatch) / len(samples))
+            loss.backward()
+            total += loss.item()
+            touched = {name: rows | self.touched[name] for name, rows in touched.items()}
+        self.touched = touched
+        return total
+
     def train(self, until):
         dense = self.job.optimizer.dense
         for step in range(self.steps, until):
-            loss = self.loss([self.samples[row] for row in self.rows_of(step)])
-            loss.backward()
+            loss = self.accumulate_gradients([self.samples[row] for row in self.rows_of(step)])
             for parameter in self.model.parameters():
                 parameter.grad = None if parameter.grad is None else parameter.grad.to_dense()
             self.optimizer.param_groups[0]["lr"] = dense.lr * factor(dense.schedule, step)
@@ -120,7 +133,7 @@ class Reference:
                     weight.data, weight.grad, rows, self.state[name], self.job.sparse_of(name), step, self.earlier_steps
                 )
                 weight.grad = None
-            self.losses.append(loss.item())
+            self.losses.append(loss)
         self.steps = until
         return self
 

@@ -204,6 +204,8 @@ class Simulation:
     def _result(self, one, method, arguments):
         if method == "warm_up":
             return WorkerInfo(one.node, 1, 2**40, None, DenseSpec())
+        if method == "fingerprint":
+            return 0
         if method == "save":
             for folder in filter(None, (arguments[0].folder, arguments[0].base_folder)):
                 held = tuple(one.assignment.plan.held_by(one.assignment.rank).values())

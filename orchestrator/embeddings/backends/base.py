@@ -40,7 +40,11 @@ class Shard(Protocol):
 class SparseUpdate(Protocol):
     """The optimizer of the tables that one fbgemm kernel looks up. It runs during the backward pass."""
 
-    def set_step(self, steps_done: int, earlier_steps: int) -> None: ...
+    def set_step(self, steps_done: int, earlier_steps: int, sample_parts: np.ndarray | None) -> None:
+        """`sample_parts` has the microbatch of each of the coming lookup's samples, or is None if there are none.
+
+        With it, the gradients of equal ids are added in the order that `planner/microbatches.py` describes.
+        """
 
 
 class Backend(Protocol):

@@ -14,7 +14,15 @@ from numba import types
 from numpy import float32, uint64
 
 from orchestrator import simd
-from orchestrator.simd import lanes_sum, load1, load4, load16, prefetch, sqrt, store
+from orchestrator.embeddings.backends.cpu_rows import (
+    TREE_DEPTH,
+    blend,
+    row_function,
+    scale,
+    sum_in_tree_order,
+    sum_of_squares,
+)
+from orchestrator.simd import keep_alive, load1, load4, prefetch, sqrt, store
 from planner.rules import RULES
 
 RULE_CODES = {name: code for code, name in enumerate(RULES)}
@@ -25,7 +33,6 @@ DECAY_CODES = {None: 0, "l2": 1, "decoupled": 2, "adagradw": 3}
 _L2, _DECOUPLED, _ADAGRADW = 1, 2, 3
 #: How many rows ahead the kernel prefetches.
 _AHEAD = 24
-_row_function = numba.njit(error_model="numpy", forceinline=True)
 
 
 class ShardAddresses(NamedTuple):
@@ -71,35 +78,7 @@ class Settings(NamedTuple):
     lower_bound: float = 0.0
 
 
-@_row_function
-def _blend(target: int, keep: float, source: int, add: float, size: int) -> None:
-    """target = keep * target + add * source"""
-    for at in range(0, size - 63, 64):
-        store(target + at, load16(target + at) * keep + load16(source + at) * add)
-    for at in range(size & -64, size, 16):
-        store(target + at, load4(target + at) * keep + load4(source + at) * add)
-
-
-@_row_function
-def _scale(target: int, source: int, factor: float, size: int) -> None:
-    """target = factor * source"""
-    for at in range(0, size - 63, 64):
-        store(target + at, load16(source + at) * factor)
-    for at in range(size & -64, size, 16):
-        store(target + at, load4(source + at) * factor)
-
-
-@_row_function
-def _squares(row: int, size: int) -> float32:
-    total = float32(0)
-    for at in range(0, size - 63, 64):
-        total += lanes_sum(load16(row + at) * load16(row + at))
-    for at in range(size & -64, size, 16):
-        total += lanes_sum(load4(row + at) * load4(row + at))
-    return total
-
-
-@_row_function
+@row_function
 def _adagrad(w: int, g: int, m: int, size: int, keep: float, s: Settings) -> None:
     for at in range(0, size, 16):
         squares = load4(m + at) + load4(g + at) * load4(g + at)
@@ -107,46 +86,46 @@ def _adagrad(w: int, g: int, m: int, size: int, keep: float, s: Settings) -> Non
         store(w + at, load4(w + at) * keep - load4(g + at) * s.lr / (sqrt(squares) + s.eps))
 
 
-@_row_function
+@row_function
 def _rowwise_rate(g: int, m: int, size: int, dim: int, s: Settings) -> float32:
-    squares = load1(m) + _squares(g, size) / float32(dim)
+    squares = load1(m) + sum_of_squares(g, size) / float32(dim)
     store(m, squares)
     return float32(s.lr) / (np.sqrt(squares) + float32(s.eps))
 
 
-@_row_function
+@row_function
 def _adam(w: int, g: int, row: int, size: int, table: ShardAddresses, s: Settings, bias1: float, bias2: float) -> None:
     """Apply Adam or LAMB, or their partial row-wise forms. This overwrites the gradient with the update's direction."""
     m = table.momentum1 + row * size
-    _blend(m, s.beta1, g, 1 - s.beta1, size)
+    blend(m, s.beta1, g, 1 - s.beta1, size)
     if table.rule in (_PARTIAL_ADAM, _PARTIAL_LAMB):
         v = table.momentum2 + row * 4
-        store(v, s.beta2 * load1(v) + (1 - s.beta2) * _squares(g, size) / table.dim)
-        _scale(g, m, 1 / bias1 / (math.sqrt(load1(v) / bias2) + s.eps), size)
+        store(v, s.beta2 * load1(v) + (1 - s.beta2) * sum_of_squares(g, size) / table.dim)
+        scale(g, m, 1 / bias1 / (math.sqrt(load1(v) / bias2) + s.eps), size)
     else:
         v = table.momentum2 + row * size
         for at in range(0, size, 16):
             second = load4(v + at) * s.beta2 + load4(g + at) * load4(g + at) * (1 - s.beta2)
             store(v + at, second)
             store(g + at, load4(m + at) / bias1 / (sqrt(second / bias2) + s.eps))
-    _blend(g, 1.0, w, s.weight_decay, size)
+    blend(g, 1.0, w, s.weight_decay, size)
     trust = 1.0
     if table.rule in (_LAMB, _PARTIAL_LAMB):
-        direction = _squares(g, size)
-        trust = math.sqrt(_squares(w, size) / direction) if direction else 0.0
-    _blend(w, 1.0, g, -s.lr * trust, size)
+        direction = sum_of_squares(g, size)
+        trust = math.sqrt(sum_of_squares(w, size) / direction) if direction else 0.0
+    blend(w, 1.0, g, -s.lr * trust, size)
 
 
-@_row_function
+@row_function
 def _lars(w: int, g: int, m: int, size: int, s: Settings) -> None:
-    weight_norm = math.sqrt(_squares(w, size))
-    divisor = math.sqrt(_squares(g, size)) + s.weight_decay * weight_norm
-    _blend(g, 1.0, w, s.weight_decay, size)
-    _blend(m, s.momentum, g, s.lr * s.eta * weight_norm / divisor if divisor else 0.0, size)
-    _blend(w, 1.0, m, -1.0, size)
+    weight_norm = math.sqrt(sum_of_squares(w, size))
+    divisor = math.sqrt(sum_of_squares(g, size)) + s.weight_decay * weight_norm
+    blend(g, 1.0, w, s.weight_decay, size)
+    blend(m, s.momentum, g, s.lr * s.eta * weight_norm / divisor if divisor else 0.0, size)
+    blend(w, 1.0, m, -1.0, size)
 
 
-@_row_function
+@row_function
 def _counted(w: int, g: int, spare: int, row: int, size: int, table: ShardAddresses, s: Settings) -> None:
     """Apply row-wise Adagrad with fbgemm's counter-based regularization or CowClip. `spare` is a scratch row."""
     last = table.prev_iter + row * 4
@@ -155,13 +134,13 @@ def _counted(w: int, g: int, spare: int, row: int, size: int, table: ShardAddres
     count = 1 + load1(counter) * (2 ** (-gap / s.halflife) if s.halflife else 1.0)
     store(counter, count)
     store(last, s.step)
-    _scale(spare, g, 1.0, size)
-    _blend(spare, 1.0, w, s.weight_decay if table.decay == _L2 else 0.0, size)
+    scale(spare, g, 1.0, size)
+    blend(spare, 1.0, w, s.weight_decay if table.decay == _L2 else 0.0, size)
     rate = plain_rate = float(_rowwise_rate(spare, table.momentum1 + row * 4, size, table.dim, s))
     keep = 1.0
     if s.cowclip:
-        limit = count * max(s.weight_norm_coefficient * math.sqrt(_squares(w, size)), s.lower_bound)
-        norm = math.sqrt(_squares(spare, size))
+        limit = count * max(s.weight_norm_coefficient * math.sqrt(sum_of_squares(w, size)), s.lower_bound)
+        norm = math.sqrt(sum_of_squares(spare, size))
         rate *= limit / norm if norm > limit else 1.0
         keep -= s.weight_decay * (rate if table.decay == _L2 else s.lr)
     elif s.step > s.adjustment_iter:
@@ -174,10 +153,10 @@ def _counted(w: int, g: int, spare: int, row: int, size: int, table: ShardAddres
             rate = missed * (rate if s.halflife else plain_rate * math.sqrt(count))
         else:
             keep -= s.halflife / count * s.weight_decay * (plain_rate if table.decay == _L2 else s.lr)
-    _blend(w, keep, g, -rate, size)
+    blend(w, keep, g, -rate, size)
 
 
-@_row_function
+@row_function
 def _round_to_half(target: int, source: int, count: int, key: uint64) -> None:
     """Round a row to float16 stochastically: up or down, with the probabilities that leave its mean unchanged.
 
@@ -192,7 +171,7 @@ def _round_to_half(target: int, source: int, count: int, key: uint64) -> None:
         simd.store_half(target + 2 * column, np.floor(value / spacing + (bits >> uint64(40)) * 2.0**-24) * spacing)
 
 
-@_row_function
+@row_function
 def _fetch(first_row: int, row: int, row_bytes: int) -> None:
     """Prefetch every cache line of one row. `first_row` is the address of row 0."""
     line = (first_row + row * row_bytes) & -64
@@ -234,7 +213,7 @@ def _merge(ids: np.ndarray, share: int, shares: int) -> tuple[np.ndarray, np.nda
     return last[:count], before
 
 
-@_row_function
+@row_function
 def _step_rows(
     table: ShardAddresses,
     s: Settings,
@@ -247,14 +226,19 @@ def _step_rows(
     before: np.ndarray,
     sources: np.ndarray,
     id_weights: np.ndarray,
+    parts: np.ndarray,
 ) -> None:
     """Sum the gradients of each distinct id and update its row.
 
     `last` and `before` come from `_merge`, and `sources` has the address of the gradient for each position in `ids`.
-    `g` is the address of scratch space for three rows.
+    `g` is the address of scratch space for three rows, with `TREE_DEPTH` more below it.
     """
     row_bytes = size >> half
-    weighted = len(id_weights) > 0
+    # The sum takes addresses, because handing an array to a function costs an atomic reference count.
+    before_at = np.int64(before.ctypes.data)
+    sources_at = np.int64(sources.ctypes.data)
+    weights_at = np.int64(id_weights.ctypes.data) if len(id_weights) else 0
+    parts_at = np.int64(parts.ctypes.data) if len(parts) else 0
     widened = g + size
     spare = g + 2 * size
     bias1, bias2 = 1 - s.beta1**s.step, 1 - s.beta2**s.step
@@ -268,16 +252,8 @@ def _step_rows(
         _fetch(table.momentum1, coming, first_bytes)
         _fetch(table.momentum2, coming, second_bytes)
 
-        # This is not a function of its own, because numba updates an atomic reference count for each array passed.
-        at = uint64(last[number])
-        row = ids[at]
-        id_weight = id_weights[at] if weighted else float32(1)
-        _scale(g, sources[at], id_weight, size)
-        while before[at] >= 0:
-            at = uint64(before[at])
-            if weighted:
-                id_weight = id_weights[at]
-            _blend(g, 1.0, sources[at], id_weight, size)
+        row = ids[uint64(last[number])]
+        sum_in_tree_order(g, size, last[number], before_at, sources_at, weights_at, parts_at)
 
         w = stored = table.weight + row * row_bytes
         if half:
@@ -286,12 +262,12 @@ def _step_rows(
                 store(w + 4 * column, simd.load_half(stored + 2 * column))
         m = table.momentum1 + row * first_bytes
         if s.weight_decay and table.decay == _L2 and rule != _COUNTED:
-            _blend(g, 1.0, w, s.weight_decay, size)
+            blend(g, 1.0, w, s.weight_decay, size)
 
         if rule == _ROWWISE:
-            _blend(w, keep, g, -_rowwise_rate(g, m, size, table.dim, s), size)
+            blend(w, keep, g, -_rowwise_rate(g, m, size, table.dim, s), size)
         elif rule == _SGD:
-            _blend(w, keep, g, -s.lr, size)
+            blend(w, keep, g, -s.lr, size)
         elif rule == _ADAGRAD:
             _adagrad(w, g, m, size, keep, s)
         elif rule == _LARS:
@@ -302,64 +278,123 @@ def _step_rows(
             _adam(w, g, row, size, table, s, bias1, bias2)
 
         if s.max_norm:
-            _scale(w, w, min(s.max_norm / math.sqrt(_squares(w, size)), 1.0), size)
+            scale(w, w, min(s.max_norm / math.sqrt(sum_of_squares(w, size)), 1.0), size)
         if half:
             step_key = uint64(table.key) ^ (uint64(s.step) * uint64(0xD1B54A32D192ED03))
             number = table.first_row + (simd.load_int32(table.slot_records + 16 * row) if table.slot_records else row)
             _round_to_half(stored, w, table.dim, step_key + uint64(number) * uint64(0xAEF17502108EF2D9))
 
 
-_IDS, _WEIGHTS, _GRADIENT = types.int64[::1], types.float32[::1], types.float32[:, :]
-_SIGNATURE = types.void(
-    numba.typeof(ShardAddresses()), numba.typeof(Settings()), _IDS, _IDS, _WEIGHTS, _GRADIENT, types.int64, types.int64
+_IDS, _WEIGHTS, _PARTS = types.int64[::1], types.float32[::1], types.int32[::1]
+_ENTRIES = types.Tuple((_IDS, _IDS, _WEIGHTS, _PARTS))
+
+
+@numba.njit(_ENTRIES(_IDS, _IDS, _WEIGHTS, _PARTS, types.int64, types.int64, types.int64), cache=True, nogil=True)
+def _pooled_entries(
+    ids: np.ndarray,
+    offsets: np.ndarray,
+    weights: np.ndarray,
+    sample_parts: np.ndarray,
+    samples: int,
+    at: int,
+    size: int,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """For each id: itself, the address of its bag's gradient, its weight and its microbatch. The bags lie from `at`.
+
+    With microbatches the entries go sample by sample, so that those of one microbatch are neighbours.
+    """
+    first, count = offsets[0], offsets[-1] - offsets[0]
+    features = (len(offsets) - 1) // samples
+    sources = np.empty(count, np.int64)
+    if not len(sample_parts):
+        for bag in range(features * samples):
+            for place in range(offsets[bag] - first, offsets[bag + 1] - first):
+                sources[uint64(place)] = at + bag * size
+        return ids[first : first + count], sources, weights[first : first + count], sample_parts
+    ordered_ids, parts = np.empty(count, np.int64), np.empty(count, np.int32)
+    ordered_weights = np.empty(count if len(weights) else 0, np.float32)
+    entry = uint64(0)
+    for sample in range(samples):
+        for bag in range(sample, features * samples, samples):
+            for place in range(offsets[bag], offsets[bag + 1]):
+                ordered_ids[entry] = ids[uint64(place)]
+                sources[entry] = at + bag * size
+                parts[entry] = sample_parts[sample]
+                if len(weights):
+                    ordered_weights[entry] = weights[uint64(place)]
+                entry += uint64(1)
+    return ordered_ids, sources, ordered_weights, parts
+
+
+_SHARD, _SETTINGS = numba.typeof(ShardAddresses()), numba.typeof(Settings())
+_SHARES = types.int64, types.int64
+
+
+@numba.njit(
+    types.void(_SHARD, _SETTINGS, _IDS, _IDS, _WEIGHTS, _PARTS, *_SHARES), cache=True, nogil=True, error_model="numpy"
 )
-
-
-@numba.njit(_SIGNATURE, cache=True, nogil=True, error_model="numpy")
 def update_rows(
+    table: ShardAddresses,
+    s: Settings,
+    ids: np.ndarray,
+    sources: np.ndarray,
+    id_weights: np.ndarray,
+    parts: np.ndarray,
+    share: int,
+    shares: int,
+) -> None:
+    """Step one table. `sources` has the address of each id's gradient, and `parts` its microbatch, ascending.
+
+    `id_weights` and `parts` may be empty. Calls with the same `shares` touch different rows, and may run at once.
+    """
+    size = 4 * table.padded_dim
+    last, before = _merge(ids, share, shares)
+    scratch = np.zeros((TREE_DEPTH + 3, table.padded_dim), np.float32)
+    g = np.int64(scratch.ctypes.data) + TREE_DEPTH * size
+    usual = table.rule == _ROWWISE and not table.half
+    # The same code each time: constants let the compiler drop its loops and branches for the usual cases.
+    if usual and size == 64:
+        _step_rows(table, s, _ROWWISE, 64, 0, g, ids, last, before, sources, id_weights, parts)
+    elif usual and size == 128:
+        _step_rows(table, s, _ROWWISE, 128, 0, g, ids, last, before, sources, id_weights, parts)
+    elif usual and size == 256:
+        _step_rows(table, s, _ROWWISE, 256, 0, g, ids, last, before, sources, id_weights, parts)
+    elif usual and size == 512:
+        _step_rows(table, s, _ROWWISE, 512, 0, g, ids, last, before, sources, id_weights, parts)
+    else:
+        _step_rows(table, s, table.rule, size, table.half, g, ids, last, before, sources, id_weights, parts)
+    keep_alive(scratch, before)
+
+
+@numba.njit(
+    types.void(_SHARD, _SETTINGS, _IDS, _IDS, _WEIGHTS, _PARTS, types.float32[:, :], *_SHARES), cache=True, nogil=True
+)
+def update_bags(
     table: ShardAddresses,
     s: Settings,
     ids: np.ndarray,
     offsets: np.ndarray,
     id_weights: np.ndarray,
+    sample_parts: np.ndarray,
     gradient: np.ndarray,
     share: int,
     shares: int,
 ) -> None:
-    """Apply one optimizer step to one table.
+    """Apply one step after a pooled lookup. `offsets` bound the table's bags in `ids`, feature after feature.
 
-    `offsets` has the bounds of the table's bags in `ids`, one feature after another, and `gradient` has the table's
-    columns of the pooled output's gradient. `id_weights` may be empty. Calls with the same `shares` and a different
-    `share` touch different rows, so they may run in parallel.
+    `gradient` has a row for each sample, with the features side by side. `sample_parts` has each one's microbatch.
     """
     size = 4 * table.padded_dim
     samples = len(gradient)
-    first = offsets[0]
-    ids, id_weights = ids[first : offsets[-1]], id_weights[first : offsets[-1]]
-    sources = np.empty(len(ids), np.int64)
+    # Packed side by side, the bags' gradients stay in the cache while ids visit them in any order.
     packed = np.empty((len(offsets), table.padded_dim), np.float32)
+    packed_at = np.int64(packed.ctypes.data)
     for feature in range((len(offsets) - 1) // samples):
         for sample in range(samples):
-            bag = feature * samples + sample
-            # Packed side by side, the bags' gradients stay in the CPU's cache while they are read in any order.
-            source = np.int64(packed.ctypes.data) + bag * size
-            _scale(source, np.int64(gradient.ctypes.data) + sample * gradient.strides[0] + feature * size, 1.0, size)
-            for place in range(offsets[bag] - first, offsets[bag + 1] - first):
-                sources[uint64(place)] = source
-    last, before = _merge(ids, share, shares)
-
-    scratch = np.zeros((3, table.padded_dim), np.float32)
-    g = np.int64(scratch.ctypes.data)
-    usual = table.rule == _ROWWISE and not table.half
-    # Every branch runs the same code. Constant arguments let the compiler drop loops and branches in the usual cases.
-    if usual and size == 64:
-        _step_rows(table, s, _ROWWISE, 64, 0, g, ids, last, before, sources, id_weights)
-    elif usual and size == 128:
-        _step_rows(table, s, _ROWWISE, 128, 0, g, ids, last, before, sources, id_weights)
-    elif usual and size == 256:
-        _step_rows(table, s, _ROWWISE, 256, 0, g, ids, last, before, sources, id_weights)
-    elif usual and size == 512:
-        _step_rows(table, s, _ROWWISE, 512, 0, g, ids, last, before, sources, id_weights)
-    else:
-        _step_rows(table, s, table.rule, size, table.half, g, ids, last, before, sources, id_weights)
-    scratch[0, 0] = packed[0, 0]  # This keeps numba from freeing either array while its address is in use.
+            source = np.int64(gradient.ctypes.data) + sample * gradient.strides[0] + feature * size
+            scale(packed_at + (feature * samples + sample) * size, source, 1.0, size)
+    entry_ids, sources, weights, parts = _pooled_entries(
+        ids, offsets, id_weights, sample_parts, samples, packed_at, size
+    )
+    update_rows(table, s, entry_ids, sources, weights, parts, share, shares)
+    keep_alive(packed, sources)

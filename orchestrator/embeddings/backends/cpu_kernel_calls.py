@@ -11,6 +11,12 @@ from orchestrator.job.schema import Job
 from planner.specs import TableSpec
 
 NO_WEIGHTS = np.empty(0, np.float32)
+NO_PARTS = np.empty(0, np.int32)
+
+
+def row_addresses(rows: np.ndarray) -> np.ndarray:
+    """The address of each row of a matrix. The caller keeps the matrix alive."""
+    return rows.ctypes.data + rows.strides[0] * np.arange(len(rows))
 
 
 def shard_addresses(
@@ -52,9 +58,7 @@ def apply_gradient(
     slot_records = np.repeat(rows.astype(np.int32), 4)
     settings = job.sparse_of(table.name)
     now = settings_of(settings)._replace(step=earlier_steps + steps_done + 1.0, lr=settings.lr_at(steps_done))
-    places = np.arange(len(rows) + 1)
-    gradient = np.pad(gradient, ((0, 0), (0, table.padded_dim - table.dim)))
-    cpu_kernel.update_rows(
-        shard_addresses(job, table, padded, 0, slot_records), now, places[:-1], places, NO_WEIGHTS, gradient, 0, 1
-    )
+    gradient = np.pad(np.ascontiguousarray(gradient, np.float32), ((0, 0), (0, table.padded_dim - table.dim)))
+    addresses = shard_addresses(job, table, padded, 0, slot_records)
+    cpu_kernel.update_rows(addresses, now, np.arange(len(rows)), row_addresses(gradient), NO_WEIGHTS, NO_PARTS, 0, 1)
     return {part.name: padded[part.name][:, : part.width] for part in table.parts}

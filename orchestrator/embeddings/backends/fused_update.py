@@ -3,10 +3,14 @@
 import math
 from typing import Any
 
+import numpy as np
+import torch
 from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from torch import Tensor
 
 from orchestrator.embeddings import torchrec_private
+from orchestrator.embeddings.backends.ordered_sum import Entries, sum_in_order
 from orchestrator.job.optimizers import SparseOptimizer
 from planner.specs import TableSpec
 
@@ -66,11 +70,37 @@ def fused_settings(settings: SparseOptimizer, table: TableSpec) -> dict[str, Any
 class FusedUpdate:
     """Sets the learning rate and the step count of one fbgemm module, whose tables all have the same settings."""
 
-    def __init__(self, module: Any, settings: SparseOptimizer, table: TableSpec) -> None:
-        self._module = module
+    def __init__(self, kernel: Any, settings: SparseOptimizer, table: TableSpec) -> None:
+        self._kernel = kernel
         self._settings = settings
         self._rate_factor = 0.0 if settings.type == "none" else 1 / padding_gain(table)
+        self._sample_parts: np.ndarray | None = None
+        if not torchrec_private.is_pooled(kernel):
+            kernel.register_forward_hook(self._add_in_order, with_kwargs=True)
 
-    def set_step(self, steps_done: int, earlier_steps: int) -> None:
-        self._module.set_learning_rate(self._settings.lr_at(steps_done) * self._rate_factor)
-        torchrec_private.set_steps_done(self._module, earlier_steps + steps_done)
+    def set_step(self, steps_done: int, earlier_steps: int, sample_parts: np.ndarray | None) -> None:
+        self._kernel.set_learning_rate(self._settings.lr_at(steps_done) * self._rate_factor)
+        torchrec_private.set_steps_done(self._kernel, earlier_steps + steps_done)
+        self._sample_parts = sample_parts
+
+    def _add_in_order(self, _kernel: Any, _arguments: Any, inputs: dict[str, Tensor], output: Tensor) -> None:
+        """fbgemm adds the gradients of equal ids in an order of its own. So it gets their sum, and zeros for the rest.
+
+        After a pooled lookup its order does no harm, as long as the table is always pooled and always table-wise.
+        """
+        sample_parts = self._sample_parts
+        if sample_parts is None or not output.requires_grad:
+            return
+        if len(np.unique(sample_parts)) <= 2:  # two addends have no order
+            return
+
+        def summed(gradient: Tensor) -> Tensor:
+            entries = torch.arange(len(gradient), device=gradient.device)
+            bags = torch.repeat_interleave(inputs["offsets"].diff(), output_size=len(gradient))
+            features, samples = bags // len(sample_parts), bags % len(sample_parts)
+            rows, targets = torch.unique(features << 31 | inputs["indices"], return_inverse=True)
+            sums = sum_in_order(gradient, Entries(entries, targets, samples), sample_parts, len(rows))
+            first_entries = torch.empty_like(rows).scatter_reduce_(0, targets, entries, "amin", include_self=False)
+            return torch.zeros_like(gradient).index_copy_(0, first_entries, sums)
+
+        output.register_hook(summed)

@@ -1,0 +1,65 @@
+"""What the two exchanges have in common."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from torch import Tensor
+
+from orchestrator.embeddings.features import IdBatch
+
+
+class Output(Protocol):
+    """One step's embeddings for this worker's samples. It collects their gradients, microbatch by microbatch."""
+
+    def embeddings(self, samples: range) -> dict[str, Tensor]:
+        """Fresh tensors by column: each bag's sum as [sample, dim], or each id's row as [id, dim] if positions matter.
+
+        The model's autograd graph ends at these, so its code runs no collective.
+        """
+
+    def collect_gradients(self) -> None:
+        """Take the gradients of the embeddings that were given out last."""
+
+    def backward(self) -> None:
+        """Send all gradients to their rows, where the optimizer is applied. This is a collective call."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """What this worker asks the owners for in one step."""
+
+    #: Makes the KeyedJaggedTensor for TorchRec.
+    features: Callable[[], Any]
+    #: For each slot of all workers' tensors, in rank order, its microbatch. None in a run without microbatches.
+    slot_parts: np.ndarray | None
+    #: Turns the result of TorchRec's module into embeddings.
+    read_output: Callable[[Any], Output]
+
+
+class Exchange(Protocol):
+    #: TorchRec's sharded module.
+    module: Any
+
+    def request(self, ids: IdBatch) -> Request: ...
+
+
+@dataclass(frozen=True)
+class GradientRule:
+    """What happens to the gradient of a table's bag or position before it is sent."""
+
+    #: Each element is clipped to this.
+    limit: float | None
+    #: It is then multiplied by this: see `padding_gain`.
+    factor: float
+
+    def apply(self, gradient: Tensor) -> None:
+        if self.limit:
+            gradient.clamp_(-self.limit, self.limit)
+        if self.factor != 1:
+            gradient.mul_(self.factor)
+
+    @property
+    def changes_anything(self) -> bool:
+        return bool(self.limit) or self.factor != 1

@@ -1,0 +1,110 @@
+"""The pooled exchange, on TorchRec's `EmbeddingBagCollection`: the owner of the rows sums each bag.
+
+For a row-wise table every worker sends a partial sum for every bag, so its cost grows with the workers.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from orchestrator.embeddings.exchanges.base import GradientRule, Request
+from orchestrator.embeddings.features import ColumnSelection, IdBatch, keyed_jagged
+from orchestrator.embeddings.sharding import ModuleBuilder
+from orchestrator.job.schema import Job
+from planner.microbatches import BatchSplit
+
+
+class PooledExchange:
+    def __init__(
+        self,
+        job: Job,
+        tables: Sequence[str],
+        builder: ModuleBuilder,
+        split: BatchSplit,
+        rules: Mapping[str, GradientRule],
+        device: torch.device,
+    ) -> None:
+        #: The column of each of TorchRec's feature keys. It gives a meaning to the `.` and `@` in users' names.
+        self._columns = {f"f{n}": name for n, name in enumerate(job.columns) if job.columns[name].table in tables}
+        self._select = ColumnSelection(job, list(self._columns.values()))
+        self._job = job
+        self._split = split
+        self._rules = rules
+        self._device = device
+        self._layout: _Layout | None = None
+        keys: dict[str, list[str]] = {table: [] for table in tables}
+        for key, name in self._columns.items():
+            keys[job.columns[name].table].append(key)
+        self.module = builder.pooled(keys, self._select.is_weighted)
+
+    def request(self, ids: IdBatch) -> Request:
+        features = partial(keyed_jagged, list(self._columns), *self._select(ids), self._device)
+        return Request(features, self._slot_parts(ids), self._read_output)
+
+    def _slot_parts(self, ids: IdBatch) -> np.ndarray | None:
+        if not self._split.microbatches:
+            return None
+        parts = np.zeros((self._split.workers, ids.lengths.shape[1]), np.int32)  # an empty slot's does not matter
+        for rank in range(self._split.workers):
+            own = self._split.part_of_each_sample(rank, ids.global_samples)
+            parts[rank, : len(own)] = own
+        return parts.ravel()
+
+    def _read_output(self, output: Any) -> "PooledOutput":
+        if self._layout is None:
+            columns = [self._columns[key] for key in output.keys()]  # noqa: SIM118 - it is no dict
+            self._layout = _Layout(self._job, columns, output.length_per_key(), self._rules)
+        return PooledOutput(output.values(), self._layout)
+
+
+class _Layout:
+    """Where each column lies in TorchRec's output, which has all of them side by side, each with its padding."""
+
+    def __init__(self, job: Job, columns: list[str], widths: list[int], rules: Mapping[str, GradientRule]) -> None:
+        #: The widths of the output's pieces, and for each column which piece it is.
+        self.widths: list[int] = []
+        self.pieces: dict[str, int] = {}
+        self.rules: list[tuple[slice, GradientRule]] = []
+        start = 0
+        for name, width in zip(columns, widths, strict=True):
+            table = job.columns[name].table
+            dim = job.dim_of(table)
+            self.pieces[name] = len(self.widths)
+            self.widths += [dim] if dim == width else [dim, width - dim]
+            if rules[table].changes_anything:
+                self.rules.append((slice(start, start + dim), rules[table]))
+            start += width
+
+
+class PooledOutput:
+    def __init__(self, sums: Tensor, layout: _Layout) -> None:
+        self._sums = sums
+        self._layout = layout
+        self._gradient: Tensor | None = None
+
+    def embeddings(self, samples: range) -> dict[str, Tensor]:
+        self._samples = slice(samples.start, samples.stop)
+        self._leaf = self._sums.detach()[self._samples].requires_grad_()
+        pieces = torch.ops.aten.split_with_sizes_copy(self._leaf, self._layout.widths, dim=1)
+        return {name: pieces[number] for name, number in self._layout.pieces.items()}
+
+    def collect_gradients(self) -> None:
+        leaf = self._leaf
+        if leaf.grad is None:
+            return
+        if len(leaf) == len(self._sums):
+            self._gradient = leaf.grad
+            return
+        if self._gradient is None:
+            self._gradient = torch.zeros_like(self._sums)
+        self._gradient[self._samples] = leaf.grad
+
+    def backward(self) -> None:
+        gradient = torch.zeros_like(self._sums) if self._gradient is None else self._gradient
+        for columns, rule in self._layout.rules:
+            rule.apply(gradient[:, columns])
+        self._sums.backward(gradient)

@@ -1,0 +1,114 @@
+"""Sum one flat tensor for each microbatch over all workers, and give every worker the result."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from planner.microbatches import BatchSplit
+
+
+class AllReduce(Protocol):
+    """It serves one step. `start` and the function that it returns are collective calls."""
+
+    def add(self, part: int, values: Tensor) -> None:
+        """Take over the tensor of this worker's next part."""
+
+    def start(self) -> Callable[[], Tensor]:
+        """Begin the exchange. The function that this returns waits for the sum."""
+
+
+def padded_size(size: int, split: BatchSplit) -> int:
+    """The size that the tensors must have, to hold `size` values."""
+    return -(-size // split.workers) * split.workers if split.microbatches else size
+
+
+def new_all_reduce(split: BatchSplit, size: int, device: torch.device) -> AllReduce:
+    return TreeAllReduce(split, size, device) if split.microbatches else PlainAllReduce()
+
+
+class PlainAllReduce:
+    """Each worker has one part, and the order of the additions is the library's."""
+
+    def add(self, part: int, values: Tensor) -> None:
+        self._values = values
+
+    def start(self) -> Callable[[], Tensor]:
+        work = dist.all_reduce(self._values, async_op=True)
+
+        def wait() -> Tensor:
+            work.wait()
+            return self._values
+
+        return wait
+
+
+class TreeSum:
+    """Adds tensors in the order of the tree in `planner/microbatches.py`. It keeps one for each level at most."""
+
+    def __init__(self) -> None:
+        #: Partial sums, each with its first part.
+        self._stack: list[tuple[int, Tensor]] = []
+
+    def add(self, part: int, values: Tensor) -> None:
+        """`values` is a part's tensor, or the sum of a subtree that begins at `part`. Parts must ascend."""
+        # Two parts meet in the tree at the level of the highest bit in which their numbers differ.
+        while len(self._stack) > 1 and self._stack[-2][0] ^ self._stack[-1][0] < self._stack[-1][0] ^ part:
+            self._add_top_two()
+        self._stack.append((part, values))
+
+    def total(self) -> Tensor:
+        while len(self._stack) > 1:
+            self._add_top_two()
+        return self._stack[0][1]
+
+    def _add_top_two(self) -> None:
+        _, later = self._stack.pop()
+        self._stack[-1][1].add_(later)
+
+
+class TreeAllReduce:
+    """A reduce-scatter and an all-gather, with the additions in the tree's order.
+
+    Each worker adds up its own subtrees, and sends every other worker one slice of those sums. It then finishes the
+    tree for its own slice. With one subtree a worker, that moves as many bytes as a ring all-reduce.
+    """
+
+    def __init__(self, split: BatchSplit, size: int, device: torch.device) -> None:
+        self._split = split
+        self._slice_size = size // split.workers
+        self._device = device
+        self._own_sums = {subtree: TreeSum() for subtree in split.subtrees[dist.get_rank()]}
+
+    def add(self, part: int, values: Tensor) -> None:
+        subtree = next(subtree for subtree in self._own_sums if part in subtree)
+        self._own_sums[subtree].add(part, values)
+
+    def start(self) -> Callable[[], Tensor]:
+        workers = self._split.workers
+        sums = [own.total().view(workers, 1, self._slice_size) for own in self._own_sums.values()]
+        if workers == 1:
+            return lambda: sums[0].view(-1)
+        if len(sums) == 1:
+            sent = sums[0]
+        else:
+            sent = torch.cat([torch.empty(workers, 0, self._slice_size, device=self._device), *sums], dim=1)
+        counts = [len(subtrees) for subtrees in self._split.subtrees]
+        received = torch.empty(sum(counts), self._slice_size, device=self._device)
+        work = dist.all_to_all_single(
+            received, sent.view(-1, self._slice_size), counts, [len(sums)] * workers, async_op=True
+        )
+
+        def wait() -> Tensor:
+            work.wait()
+            own_slice = TreeSum()
+            subtrees = (subtree for of_rank in self._split.subtrees for subtree in of_rank)
+            for subtree, values in zip(subtrees, received, strict=True):
+                own_slice.add(subtree.start, values)
+            result = torch.empty(workers * self._slice_size, device=self._device)
+            dist.all_gather_into_tensor(result, own_slice.total())
+            return result
+
+        return wait

@@ -1,0 +1,59 @@
+"""Which exchange a table uses. `specs.Exchange` describes the two."""
+
+from planner.microbatches import subtree_count
+from planner.specs import Exchange, TableSpec, Workload
+
+#: The rows exchange has more fixed costs, so it is chosen only where it sends clearly less.
+_WORTH_IT = 0.75
+_ID_BYTES = 8
+_LENGTH_BYTES = 4
+
+
+def required_exchange(table: TableSpec, workload: Workload, split: bool, device: str) -> Exchange | None:
+    """Returns None where either exchange would do."""
+    if table.exchange:
+        return table.exchange
+    if not workload.microbatches:
+        return None
+    # Partial sums of a bag depend on where a table is cut. A kernel of fbgemm that multiplies by weights, or that sums
+    # gradients, rounds in its own way, so such a table would give other bits whole than split.
+    if split or table.weighted or workload.fused_update or device != "cpu":
+        return "rows"
+    return None
+
+
+def must_stay_whole(table: TableSpec, workload: Workload) -> bool:
+    """Whether the job asks both for equal bits and for pooled sums, which a split table cannot give."""
+    return bool(workload.microbatches) and table.exchange == "pooled"
+
+
+def choose_exchange(table: TableSpec, workload: Workload, workers: int, split: bool, device: str) -> Exchange:
+    if required := required_exchange(table, workload, split, device):
+        return required
+    if workers == 1:
+        return "pooled"
+    saves = rows_bytes(table, workload, workers) <= _WORTH_IT * pooled_bytes(table, workload, workers if split else 1)
+    # A whole table with short bags sends little either way, and shares the pooled exchange's collectives for free.
+    has_long_bags = table.ids_per_sample >= 2 * table.bags_per_sample
+    return "rows" if saves and (split or has_long_bags) else "pooled"
+
+
+def pooled_bytes(table: TableSpec, workload: Workload, holders: int) -> float:
+    """What all workers send in a step: the ids, and for each bag its size, sum and gradient from each holder."""
+    bag_bytes = _LENGTH_BYTES + 2 * table.padded_dim * workload.exchange_float_bytes
+    sample_bytes = table.ids_per_sample * workload.id_bytes + holders * table.bags_per_sample * bag_bytes
+    return workload.global_batch * sample_bytes
+
+
+def rows_bytes(table: TableSpec, workload: Workload, workers: int) -> float:
+    """What all workers send in a step: for each row that one asks for, its id, its values and its gradient."""
+    return requested_rows(table, workload, workers) * row_wire_bytes(table, workload)
+
+
+def row_wire_bytes(table: TableSpec, workload: Workload) -> int:
+    return _ID_BYTES + 2 * table.padded_dim * workload.exchange_float_bytes
+
+
+def requested_rows(table: TableSpec, workload: Workload, workers: int) -> float:
+    """The rows that all workers together ask for. Each asks for a row once in each of its subtrees of microbatches."""
+    return table.requested_rows(workload.global_batch, subtree_count(workers, workload.microbatches))
