@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+from orchestrator.data.arrow_types import LIST_TYPES
+
 _TEXT = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view())
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f]")
 
@@ -164,7 +165,7 @@ def flattened(column: pa.Array) -> tuple[np.ndarray, pa.Array]:
     """Returns where each sample's values start, and all values. A column without lists has one value a sample."""
     offsets = np.arange(len(column) + 1, dtype=np.int64)
     lists = unwrapped(column)
-    if not isinstance(lists.type, LISTS):
+    if not isinstance(lists.type, LIST_TYPES):
         return offsets, column
     np.cumsum(pc.list_value_length(lists).fill_null(0).to_numpy(), out=offsets[1:])
     return offsets, lists.flatten()

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from orchestrator.data import arrays, cells, columns, ids, lists
 from orchestrator.data.arrays import BadValueError
+from orchestrator.data.arrow_types import LIST_TYPES
 from orchestrator.data.columns import Bags
 from orchestrator.data.dialect import Dialect
 from orchestrator.data.layout import NO_USER, IdColumn, Layout
@@ -122,7 +123,7 @@ def _floats(batch: pa.RecordBatch, layout: Layout, rules: ValueRules, skipped: S
 
 def _users(column: pa.Array, rules: ValueRules, warn: ids.Warn) -> np.ndarray:
     """Returns a 32-bit hash of each sample's user, or NO_USER where it is missing."""
-    if isinstance(column.type, arrays.LISTS):
+    if isinstance(column.type, LIST_TYPES):
         arrays.refuse_type("lists", "a sample has one user")
     bags = columns.bags(ids.normalized(column, rules, warn), "hash", NO_USER)
     users = np.full(len(column), NO_USER, np.uint32)

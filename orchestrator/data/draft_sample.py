@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from orchestrator.data import arrays, cells, ids, lists
 from orchestrator.data.arrays import BadValueError
+from orchestrator.data.arrow_types import LIST_TYPES
 from orchestrator.data.pieces import Piece, read_pieces, sample_pieces
 from orchestrator.data.rules import ValueRules
 from orchestrator.data.sources import DataFile, spans_of
@@ -120,7 +121,7 @@ def _type_name(values: pa.Array) -> str:
 
 
 def _kind_of_value(values: pa.Array) -> str:
-    if isinstance(values.type, arrays.LISTS):
+    if isinstance(values.type, LIST_TYPES):
         return f"list of {_kind_of_value(values.flatten())}"
     if pa.types.is_temporal(values.type):
         return "time"
@@ -129,7 +130,7 @@ def _kind_of_value(values: pa.Array) -> str:
 
 def _as_text(values: pa.Array, rules: ValueRules) -> pa.Array:
     """Returns the values as a text file with decimal points would hold them."""
-    if isinstance(values.type, arrays.LISTS):
+    if isinstance(values.type, LIST_TYPES):
         words = lists.map_items(values, lambda items: ids.as_words(items, rules))
         return pa.array([json.dumps(items) for items in words.to_pylist()], pa.large_binary())
     if rules.decimal == ",":

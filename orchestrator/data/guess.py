@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from orchestrator.data import arrays, cells, columns, distributions, ids, lists
 from orchestrator.data.arrays import BadValueError
+from orchestrator.data.arrow_types import LIST_TYPES
 from orchestrator.data.draft_sample import SampledColumn
 from orchestrator.data.layout import MAX_TABLE_ROWS
 from orchestrator.data.sample import distinct_in_all
@@ -102,7 +103,7 @@ class _Guesser:
         stored = arrays.unwrapped(self._values).type
         if pa.types.is_temporal(stored):
             return Guess("skip", A_TIME)
-        if isinstance(stored, arrays.LISTS):
+        if isinstance(stored, LIST_TYPES):
             return self._as_list(None)
         if pa.types.is_nested(stored):
             return Guess("skip", f"of type {self._values.type}")

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from orchestrator.data import arrays
+from orchestrator.data.arrow_types import LIST_TYPES
 from orchestrator.data.rules import ValueRules
 
 _LIST_TYPE = pa.large_list(pa.large_binary())
@@ -55,7 +56,7 @@ def split(column: pa.Array, separator: str | None, rules: ValueRules) -> pa.Arra
 
 def map_items(column: pa.Array, change: Callable[[pa.Array], pa.Array]) -> pa.Array:
     """Applies a function to the items of a column of lists, or to the values of any other column."""
-    if not isinstance(arrays.unwrapped(column).type, arrays.LISTS):
+    if not isinstance(arrays.unwrapped(column).type, LIST_TYPES):
         return change(column)
     offsets, items = arrays.flattened(column)
     with arrays.by_sample(offsets):

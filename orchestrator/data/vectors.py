@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 
 from orchestrator.data import arrays, columns, ids, python_values
 from orchestrator.data.arrays import BadValueError
+from orchestrator.data.arrow_types import LIST_TYPES
 from orchestrator.data.files import find_files, open_file, unreadable
 from orchestrator.data.parquet import read_parquet_batches
 from orchestrator.data.rules import ValueRules
@@ -166,7 +167,7 @@ def _chunks(
     state: bool,
 ) -> Iterator[Vectors]:
     """Yields the vectors of one file."""
-    list_columns = [field.name for field in schema if isinstance(field.type, arrays.LISTS)]
+    list_columns = [field.name for field in schema if isinstance(field.type, LIST_TYPES)]
     other_columns = [name for name in schema.names if name not in list_columns]
     vector_name = _choose_column(path, vector_column, [VECTOR], list_columns, "vector")
     key_name = _choose_column(path, id_column, ["id", "row"], other_columns, "id")
