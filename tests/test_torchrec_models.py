@@ -19,6 +19,8 @@ from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 
 import shardwise
 from orchestrator.errors import ModelError, UserError
+from orchestrator.job.sections import Model
+from orchestrator.models.torchrec_inspection import inspect_model
 from orchestrator.tasks.model_size import size_of
 from tests.support import torchrec_models
 from tests.support.runs import Case, assert_same, clicks
@@ -219,3 +221,12 @@ def test_its_dense_modules_are_compiled(tmp_path):
 def test_an_error_in_the_model_says_what_it_was_given(tmp_path):
     with pytest.raises(ModelError, match="by position: first the 1 dense values"):
         case_of(tmp_path, "dlrm").train(1, data__dense="[x]")
+
+
+class WithOtherNames(torch.nn.Module):
+    def __init__(self, numbers, widths, output_widths, item_dense_features, item_embedding_dims):
+        super().__init__()
+
+
+def test_a_class_with_other_names_for_its_sizes_may_need_any_offered_argument():
+    assert inspect_model(Model(use=f"{__name__}:WithOtherNames"), None) is None

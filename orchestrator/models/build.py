@@ -36,6 +36,18 @@ from orchestrator.models.two_tower import TwoTower
 Factory = Callable[..., nn.Module]
 _CLASSES: dict[str, Factory] = {"dlrm": Dlrm, "dcn_v2": DcnV2, "deepfm": DeepFm, "din": Din, "mmoe": Mmoe}
 _CLASSES |= {"two_tower": TwoTower, "sasrec": SasRec, "hstu": Hstu}
+#: A constructor gets each of these only if it has a parameter of that name.
+_OFFERED: dict[str, Callable[[Job], Any]] = {
+    "tasks": lambda job: job.data.outputs,
+    "output_widths": lambda job: job.data.output_widths or (1,),
+    "sequences": lambda job: {name: job.sequences[name] for name in job.query_columns if name in job.sequences},
+    "behavior_version": lambda job: job.behavior_version,
+}
+#: It gets these only in a task that finds items.
+_OFFERED_FOR_ITEMS: dict[str, Callable[[Job], Any]] = {
+    "item_dense_features": lambda job: len(job.item_dense_places),
+    "item_embedding_dims": lambda job: {name: job.embedding_dims[name] for name in job.item_columns},
+}
 _OUR_FOLDER = str(Path(__file__).parent.parent)
 
 
@@ -90,6 +102,11 @@ def accepts(factory: Factory, *arguments: Any, **keywords: Any) -> bool:
     return False
 
 
+def offered_arguments(factory: Factory) -> list[str]:
+    """The names of a constructor's parameters whose values can come from the job."""
+    return [name for name in inspect.signature(factory).parameters if name in _OFFERED | _OFFERED_FOR_ITEMS]
+
+
 def build_model(job: Job, factory: Factory) -> nn.Module:
     random.seed(job.train.seed)
     np.random.seed(job.train.seed % 2**32)
@@ -135,18 +152,8 @@ def _build_with_sizes(job: Job, factory: Factory) -> nn.Module:
     arguments = job.model.args if checked is None else checked.model_dump()
     dims = job.embedding_dims
     inputs = len(job.query_dense_places), {name: dims[name] for name in job.query_columns}
-    signature = inspect.signature(factory)
-    # The constructor gets each of these only if it has a parameter of that name.
-    offered: dict[str, Any] = {
-        "tasks": job.data.outputs,
-        "output_widths": job.data.output_widths or (1,),
-        "sequences": {name: job.sequences[name] for name in job.query_columns if name in job.sequences},
-        "behavior_version": job.behavior_version,
-    }
-    if job.task.finds_items:
-        offered["item_dense_features"] = len(job.item_dense_places)
-        offered["item_embedding_dims"] = {name: dims[name] for name in job.item_columns}
-    arguments = {name: value for name, value in offered.items() if name in signature.parameters} | arguments
+    offers = _OFFERED | (_OFFERED_FOR_ITEMS if job.task.finds_items else {})
+    arguments = {name: offers[name](job) for name in offered_arguments(factory) if name in offers} | arguments
     how = "Its constructor is called with dense_features, embedding_dims and then model.args"
     return _called(factory, job.model.use, inputs, arguments, how)
 

@@ -12,7 +12,7 @@ from orchestrator.errors import ModelError, UserError
 from orchestrator.job.model_code import ModelCode
 from orchestrator.job.sections import Model
 from orchestrator.job.torchrec_tables import FoundModel, FoundTable
-from orchestrator.models.build import Factory, accepts, build_torchrec_model, users_factory
+from orchestrator.models.build import accepts, build_torchrec_model, offered_arguments, users_factory
 from orchestrator.models.torch_private import has_fused_optimizer
 
 if TYPE_CHECKING:
@@ -25,7 +25,8 @@ _UNUSED_SETTINGS = ("num_embeddings_post_pruning", "use_virtual_table", "total_n
 def inspect_model(settings: Model, code: ModelCode | None) -> FoundModel | None:
     """Returns None for a model that is given its embeddings."""
     factory = users_factory(settings.use, code)
-    may_take_embeddings = not settings.torchrec and accepts(factory, 0, {}, **_with_offered(factory, settings))
+    keywords = dict.fromkeys(offered_arguments(factory)) | settings.args
+    may_take_embeddings = not settings.torchrec and accepts(factory, 0, {}, **keywords)
     if not settings.torchrec and "embedding_dims" in inspect.signature(factory).parameters:
         return None
     # A class may have other names for `dense_features` and `embedding_dims`.
@@ -46,11 +47,6 @@ def inspect_model(settings: Model, code: ModelCode | None) -> FoundModel | None:
     _check(settings, model, tables)
     notices = tuple(notice for table in tables for notice in _notices(model, table))
     return FoundModel({one.name: _found(model, one) for one in tables}, notices)
-
-
-def _with_offered(factory: Factory, settings: Model) -> dict[str, Any]:
-    offered = {"tasks", "sequences", "behavior_version"} & inspect.signature(factory).parameters.keys()
-    return dict.fromkeys(offered) | settings.args
 
 
 def _check(settings: Model, model: nn.Module, tables: "list[ModelTable]") -> None:
