@@ -118,7 +118,7 @@ class Costs:
     def ranks_of(self, place: int) -> range:
         if place >= 0:
             return range(place, place + 1)
-        if place in (ROW_WISE, REPLICATED):
+        if place in places.ON_ALL_RANKS:
             return range(self.workers)
         return self.cluster.ranks_by_node[places.node_of(place)]
 
@@ -148,9 +148,7 @@ class Costs:
     def places_of(self, plan: Plan) -> np.ndarray:
         def place(placement: Placement) -> int:
             first_rank = placement.ranks.start
-            if placement.sharding == "table_row_wise":
-                return places.on_node(self.network.nodes[first_rank])
-            return {"table_wise": first_rank, "row_wise": ROW_WISE, "replicated": REPLICATED}[placement.sharding]
+            return places.place_of(placement.sharding, first_rank, self.network.nodes[first_rank])
 
         return np.array([place(plan.tables[table.blocks[0].name]) for table in self.workload.tables])
 

@@ -8,7 +8,9 @@ from planner.specs import Sharding
 UNPLACED = -1
 ROW_WISE = -2
 REPLICATED = -3
-_FIRST_NODE = -4
+#: The shardings that put a table on every rank have one place each.
+ON_ALL_RANKS: dict[int, Sharding] = {ROW_WISE: "row_wise", REPLICATED: "replicated"}
+_FIRST_NODE = min(ON_ALL_RANKS) - 1
 
 
 def on_node(node: int) -> int:
@@ -20,7 +22,14 @@ def node_of(place: int) -> int:
     return _FIRST_NODE - place
 
 
+def place_of(sharding: Sharding, rank: int, node: int) -> int:
+    """The place of a table that has this sharding, and of which `rank` on `node` holds some."""
+    places: dict[Sharding, int] = {"table_wise": rank, "table_row_wise": on_node(node)}
+    places |= {name: place for place, name in ON_ALL_RANKS.items()}
+    return places[sharding]
+
+
 def sharding_of(place: int) -> Sharding:
     if place >= 0:
         return "table_wise"
-    return "row_wise" if place == ROW_WISE else "replicated" if place == REPLICATED else "table_row_wise"
+    return "table_row_wise" if place <= _FIRST_NODE else ON_ALL_RANKS[place]

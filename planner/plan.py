@@ -13,11 +13,21 @@ Checkpoints, resizes, replicas and exports see only shards, which they get from 
 
 To add a sharding:
 
-1. Name it in `Sharding` in `planner/specs.py`, and let `Placement.shards` and `Placement.rows_of` give its rows.
-2. Give it a code in `planner/places.py`, and its time and memory in `planner/table_cost.py`. Offer it to the search in
-   `Costs.spread_places` in `planner/cost.py`.
-3. Translate it to TorchRec's plan in `orchestrator/embeddings/sharding.py`.
-4. Test it in `tests/test_planner.py` and `tests/test_shardings.py`, and run `make docs`.
+1. Name it in `Sharding` in `planner/specs.py`. The job's schema and `shardwise check` take their names from there.
+   Describe it at `Table.sharding` in `orchestrator/job/tables.py`, and refuse there what it cannot be combined with.
+2. Give its rows in `Placement` below: `shard_rows`, `rows_of`, `ranks_with` and `shards`. If several ranks hold the
+   same rows, `Plan.saved_by` must pick one of them. A rank holds one range of a table, the ranks of a table are
+   consecutive, and their shards are in row order. A sharding that keeps to this needs no change in checkpoints,
+   resizes or exports. One that does not, such as round-robin rows, cannot be described by a plan.
+3. Let the planner choose it:
+   - `planner/places.py`: its place, which is how the search writes it.
+   - `planner/exchanges.py`: the exchanges that it can use.
+   - `planner/table_cost.py`: its time and memory.
+   - `Costs._spread_places_of` in `planner/cost.py`: the tables that may have it.
+   - `_starting_points` in `planner/search.py`, if the search should also start from it.
+4. Translate it to TorchRec's plan in `torchrec_plan` in `orchestrator/embeddings/sharding.py`.
+5. Run `make docs`. `tests/test_shardings.py` trains with every name in `Sharding`: add the new pairs to its test of
+   resizes between shardings. Test the planner's choice in `tests/test_planner.py`.
 """
 
 from collections.abc import Iterator, Mapping

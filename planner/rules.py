@@ -12,7 +12,7 @@ new one. To add a sparse optimizer:
    and pass any new setting on in `fused_settings` there.
 5. If fbgemm's kernels lack the optimizer or one of its options, refuse that in `orchestrator/job/devices.py`.
 6. Write the formula in plain PyTorch in `tests/support/reference_rules.py`, and add a case to the list of optimizer
-   settings in `tests/test_optimizers_and_features.py`.
+   settings in `tests/test_optimizers_and_features.py`. A test there fails until every rule has a case.
 7. Add it to `docs/optimizers.md`, and regenerate the job reference with `scripts/reference.py`.
 """
 

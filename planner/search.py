@@ -124,9 +124,7 @@ def _left_in_place(costs: Costs, current: CurrentPlan) -> _Start:
         rank = next(staying, None)
         if chosen[table] != UNPLACED or rank is None:
             continue
-        on_node = places.on_node(costs.network.nodes[rank])
-        by_sharding = {"table_wise": rank, "row_wise": ROW_WISE, "table_row_wise": on_node, "replicated": REPLICATED}
-        place = by_sharding[old.sharding]
+        place = places.place_of(old.sharding, rank, costs.network.nodes[rank])
         is_allowed = costs.may_own[table, rank] if place >= 0 else place in costs.spread_places[table]
         if is_allowed and ((size_bytes := costs.added(table, place)[1]) <= room_bytes).all():
             chosen[table] = place
@@ -140,7 +138,7 @@ def _forced(costs: Costs) -> _Start:
     on_nodes = np.zeros(len(chosen), bool)
     for table in np.flatnonzero(~costs.may_stay_whole):
         place = costs.spread_places[table][0]
-        if place in (ROW_WISE, REPLICATED):
+        if place in places.ON_ALL_RANKS:
             chosen[table] = place
         else:
             on_nodes[table] = True

@@ -8,7 +8,9 @@ import torch
 
 from orchestrator.embeddings.backends import cpu_kernel
 from orchestrator.errors import UserError
+from orchestrator.job.optimizers import SparseOptimizer
 from orchestrator.job.workload import workload_of
+from planner.rules import RULES
 from planner.specs import DenseSpec
 from tests.support.reference import Reference, expected_weights
 from tests.support.runs import MODELS, Case, assert_same, clicks
@@ -44,6 +46,10 @@ def disturbed(case, **settings):
     result = case.train("2:3", **settings)
     assert case.changes() == [("resized", 9, 2)]
     return result
+
+
+def test_every_rule_has_a_case():
+    assert {SparseOptimizer(**settings).rule for settings in OPTIMIZERS} == set(RULES)
 
 
 @pytest.mark.parametrize("sharding", ["table_wise", "row_wise"])

@@ -4,6 +4,7 @@ import itertools
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import get_args
 from unittest import mock
 
 import numpy as np
@@ -18,11 +19,12 @@ from orchestrator.errors import UserError
 from orchestrator.job.changes import changes
 from planner import search
 from planner.plan import Placement, Plan, Rows
+from planner.specs import Sharding
 from tests.support.forked import forked_backend
 from tests.support.reference import Reference, expected_weights
 from tests.support.runs import MODELS, Case, assert_same
 
-SHARDINGS = ["table_wise", "row_wise", "table_row_wise", "column_wise", "replicated"]
+SHARDINGS = list(get_args(Sharding))
 #: `it.em@` has two columns, and blocks whose width needs padding.
 BLOCKS = {
     "user": {"column_blocks": 4},

@@ -28,16 +28,19 @@ How a file becomes a batch
 Where a new file format goes
 ----------------------------
 
-Write a module beside `parquet.py` that yields Arrow record batches of bounded size. Then connect it in two files:
+All code but the four places below sees a binary file only as a `DataFile` without a `dialect`, whose `groups` list
+its row groups: the parts that can be read by themselves, such as ORC's stripes. A format without such parts has one.
+So the cache, streaming, scoring and `shardwise init` need no change.
 
-- In `describe.py`, recognize the format in `Describer.describe`, check that the wanted columns exist, and return the
-  file's Arrow schema. `DataFile` treats every file without a `dialect` as Parquet, so give it a field for the
-  format. If the format has blocks that can be read independently, put their rows and bytes in `DataFile.groups`, and
-  `spans_of`, `DataFile.rows` and `estimated_rows` work as they are. Otherwise give each of those three a branch.
-- In `pieces.py`, add a function like `_parquet_pieces`, and a branch for it in `read_pieces`.
+1. Write a module beside `parquet.py` that yields some row groups as Arrow record batches of bounded size.
+2. In `Describer.describe` (`describe.py`), recognize the format by its first bytes, as is done for Parquet. Check that
+   the wanted columns exist, and return the file's `groups` and its Arrow schema. Parquet is the only binary format so
+   far, so add a field to `DataFile` (`data_file.py`) that tells the two apart.
+3. In `read_pieces` (`pieces.py`), branch on that field to a function like `_parquet_pieces`.
+4. For `data.follow`, let `_ending_of` (`stream/arrivals.py`) tell a whole file from one that is still being written.
 
-Steps 3 to 6 need no change, and neither do scoring and `shardwise init`, which also read through `read_pieces`. Add the
-format's name to the error in `file_start.decode_start`, which lists the formats that are read.
+Then add the format's name to the error in `decode_start` (`file_start.py`), which lists the formats that are read, and
+test it in `tests/test_readers.py` and `tests/test_stream.py`.
 
 A new text format is detected in `dialect.sniff` and parsed from `pieces._text_pieces` instead, as JSON Lines is. A
 table format that keeps a log over Parquet files, such as Delta, goes into `table_formats.py` and `search._Search`.

@@ -21,9 +21,9 @@ class DataFile:
     fingerprint: str
     #: This changes whenever the content may have changed, even where a sampled fingerprint would miss it.
     revision: str
-    #: How a text file is written, or None for Parquet.
+    #: How a text file is written, or None for a binary file, whose columns have types.
     dialect: Dialect | None
-    #: The number of rows and of bytes in each row group of a Parquet file.
+    #: The number of rows and of bytes in each row group of a binary file. A row group can be read by itself.
     groups: tuple[tuple[int, int], ...] = ()
     #: The columns that have one value in the whole file and are not read from it: its partition values, and null
     #: for the columns that a Delta or Iceberg table gained after the file was written.
@@ -45,7 +45,7 @@ class DataFile:
 
 @dataclass(frozen=True)
 class Span:
-    """One row group of a Parquet file, or the lines of a text file that begin in a range of bytes."""
+    """One row group of a binary file, or the lines of a text file that begin in a range of bytes."""
 
     file: DataFile
     #: The number of the row group, or the first byte.
@@ -56,7 +56,7 @@ class Span:
 
 
 def spans_of(files: Sequence[DataFile], most_bytes: int) -> list[Span]:
-    """Cut files into spans: Parquet by row group, and text into ranges of `most_bytes` if it can be split."""
+    """Cut files into spans: binary ones by row group, and text into ranges of `most_bytes` if it can be split."""
     spans = []
     for file in files:
         if file.dialect is None:

@@ -161,9 +161,12 @@ def _config(config_class: Any, table: TorchRecTable, keys: list[str]) -> Any:
 def torchrec_plan(
     collection: Any, tables: Sequence[TorchRecTable], workers: int, device_type: str, sharder: Any
 ) -> Any:
+    """Column blocks arrive here as tables of their own, and replicated tables do not go through TorchRec's plan."""
     placements = {}
     for table in tables:
         ranks = table.placement.ranks
+        if table.placement.sharding not in ("table_wise", "row_wise", "table_row_wise"):
+            raise NotImplementedError(f"{table.placement.sharding} has no translation for TorchRec")
         kernel = "fused"
         if table.placement.cached and device_type == "cuda":
             kernel = "fused_uvm_caching" if is_behind_cache(table.spec, table.placement) else "fused_uvm"

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, FiniteFloat, model_validator
 
 from orchestrator.job.optimizers import SparseOptimizer
 from orchestrator.job.values import Count, Dim, Name, Named, NonNegative, Positive, Section, Whole, listed
+from planner.specs import Sharding
 
 Pooling = Literal["sum", "mean", "none"]
 Length = Annotated[Count, Field(le=16_384)]
@@ -132,7 +133,7 @@ class Table(Section):
     #: `table_wise` puts the whole table on one worker, and `replicated` puts it on every worker. `row_wise` splits its
     #: rows over all workers, and `table_row_wise` over the workers of one node. `column_wise` puts its `column_blocks`
     #: on different workers. `auto` lets the planner choose. Rows are never split if a worker would get none.
-    sharding: Literal["auto", "table_wise", "row_wise", "table_row_wise", "column_wise", "replicated"] = "auto"
+    sharding: Literal["auto", Sharding] = "auto"
     #: The number of equal blocks that the table's columns are cut into, under any sharding. An optimizer that works on
     #: whole rows, such as `rowwise_adagrad`, then works on each block of a row by itself.
     column_blocks: Count | None = None

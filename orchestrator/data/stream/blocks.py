@@ -16,7 +16,7 @@ from orchestrator.data.stream.order import Share, StreamOrder
 
 _TEXT_BLOCK_BYTES = 2**20
 #: Smaller row groups are joined with their neighbours, since a block costs a request to object storage.
-_LEAST_PARQUET_BYTES = 2**18
+_LEAST_GROUP_BYTES = 2**18
 #: Text that cannot be cut is shared out by row numbers: each multiplied by an odd number, modulo a power of two.
 _ROW_MULTIPLIER = 2531
 _ROW_MODULUS = 4096
@@ -74,7 +74,7 @@ def _blocks_of(file: DataFile, share: Share, weight: int) -> list[_Block]:
         return range(total * share.start // weight, total * share.stop // weight)
 
     if file.dialect is None:
-        return _parquet_blocks(file, scaled(file.rows or 0))
+        return _row_group_blocks(file, scaled(file.rows or 0))
     if not file.dialect.can_split:
         remainders = scaled(_ROW_MODULUS)
         return [_Block((Span(file, 0, None, file.bytes),), remainders=remainders)] if remainders else []
@@ -83,15 +83,15 @@ def _blocks_of(file: DataFile, share: Share, weight: int) -> list[_Block]:
     return [_Block((Span(file, start, stop, stop - start),)) for start, stop in itertools.pairwise(cuts)]
 
 
-def _parquet_blocks(file: DataFile, own: range) -> list[_Block]:
+def _row_group_blocks(file: DataFile, own: range) -> list[_Block]:
     """`own` are the share's rows in the file."""
     firsts: list[int] = []
     spans: list[list[Span]] = []
     first_row = 0
-    size_bytes = _LEAST_PARQUET_BYTES
+    size_bytes = _LEAST_GROUP_BYTES
     for group, (rows, group_bytes) in enumerate(file.groups):
         if max(first_row, own.start) < min(first_row + rows, own.stop):
-            if size_bytes >= _LEAST_PARQUET_BYTES:
+            if size_bytes >= _LEAST_GROUP_BYTES:
                 firsts.append(first_row)
                 spans.append([])
                 size_bytes = 0

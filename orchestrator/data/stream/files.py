@@ -21,7 +21,7 @@ from orchestrator.job.schema import Job
 # The order of the samples depends on these three, so they must not change.
 #: This many files are looked into, to check their columns and to sample their rows.
 _SAMPLED_FILES = 8
-#: Up to this many Parquet files, all footers are read, so that the streams get equally many rows.
+#: Up to this many binary files, all footers are read, so that the streams get equally many rows.
 MOST_COUNTED_FILES = 256
 #: Plain text can be cut anywhere, but a stream is not given less than this.
 _LEAST_TEXT_BYTES = 2**16

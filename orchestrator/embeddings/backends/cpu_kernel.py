@@ -2,7 +2,7 @@
 
 The optimizers' formulas are in `planner.rules`. The helpers take a row as the raw address of `size` bytes of float32,
 whose padding is zero. `w` is the address of a row's weights, `g` that of its gradient, `m` and `v` those of its first
-and second optimizer state, and `s` holds the optimizer's settings.
+and second optimizer state, and `s` holds the optimizer's settings. `_step_rows` has a branch for each optimizer.
 """
 
 import math
@@ -17,18 +17,23 @@ from orchestrator import simd
 from orchestrator.embeddings.backends.cpu_rows import (
     TREE_DEPTH,
     blend,
+    prefetch_row,
+    round_to_half,
     row_function,
     scale,
     sum_in_tree_order,
     sum_of_squares,
 )
-from orchestrator.simd import keep_alive, load1, load4, prefetch, sqrt, store
+from orchestrator.simd import keep_alive, load1, load4, sqrt, store
 from planner.rules import RULES
 
 RULE_CODES = {name: code for code, name in enumerate(RULES)}
 _SGD, _ADAGRAD, _ROWWISE, _ADAM, _PARTIAL_ADAM, _LAMB, _PARTIAL_LAMB, _LARS, _COUNTED = (
     RULE_CODES[name] for name in RULES if name != "none"
 )
+#: The rules whose first and whose second state has one value for each row.
+_FIRST_IS_PER_ROW = tuple(code for name, code in RULE_CODES.items() if "momentum1" in RULES[name].per_row)
+_SECOND_IS_PER_ROW = tuple(code for name, code in RULE_CODES.items() if "momentum2" in RULES[name].per_row)
 DECAY_CODES = {None: 0, "l2": 1, "decoupled": 2, "adagradw": 3}
 _L2, _DECOUPLED, _ADAGRADW = 1, 2, 3
 #: How many rows ahead the kernel prefetches.
@@ -99,7 +104,7 @@ def _adam(w: int, g: int, row: int, size: int, table: ShardAddresses, s: Setting
     """Apply Adam or LAMB, or their partial row-wise forms. This overwrites the gradient with the update's direction."""
     m = table.momentum1 + row * size
     blend(m, s.beta1, g, 1 - s.beta1, size)
-    if table.rule in (_PARTIAL_ADAM, _PARTIAL_LAMB):
+    if table.rule in _SECOND_IS_PER_ROW:
         v = table.momentum2 + row * 4
         store(v, s.beta2 * load1(v) + (1 - s.beta2) * sum_of_squares(g, size) / table.dim)
         scale(g, m, 1 / bias1 / (math.sqrt(load1(v) / bias2) + s.eps), size)
@@ -155,31 +160,6 @@ def _counted(w: int, g: int, spare: int, row: int, size: int, table: ShardAddres
         else:
             keep -= s.halflife / count * s.weight_decay * (plain_rate if table.decay == _L2 else s.lr)
     blend(w, keep, g, -rate, size)
-
-
-@row_function
-def _round_to_half(target: int, source: int, first_column: int, count: int, key: uint64) -> None:
-    """Round a row to float16 stochastically: up or down, with the probabilities that leave its mean unchanged.
-
-    The random bits depend only on `key` and the column, so a row rounds the same way under every plan.
-    """
-    for column in range(count):
-        bits = key + uint64(first_column + column + 1) * uint64(0x9E3779B97F4A7C15)
-        bits = (bits ^ (bits >> uint64(30))) * uint64(0xBF58476D1CE4E5B9)
-        bits = (bits ^ (bits >> uint64(27))) * uint64(0x94D049BB133111EB)
-        value = load1(source + 4 * column)
-        spacing = max(simd.binade(value), 2.0**-14) * 2.0**-10
-        simd.store_half(target + 2 * column, np.floor(value / spacing + (bits >> uint64(40)) * 2.0**-24) * spacing)
-
-
-@row_function
-def _fetch(first_row: int, row: int, row_bytes: int) -> None:
-    """Prefetch every cache line of one row. `first_row` is the address of row 0."""
-    line = (first_row + row * row_bytes) & -64
-    end = first_row + (row + 1) * row_bytes
-    while line < end:
-        prefetch(line)
-        line += 64
 
 
 @numba.njit
@@ -243,15 +223,15 @@ def _step_rows(
     widened = g + size
     spare = g + 2 * size
     bias1, bias2 = 1 - s.beta1**s.step, 1 - s.beta2**s.step
-    first_bytes = 4 if rule in (_ROWWISE, _COUNTED) else size if table.momentum1 else 0
-    second_bytes = 4 if rule in (_PARTIAL_ADAM, _PARTIAL_LAMB) else size if table.momentum2 else 0
+    first_bytes = 4 if rule in _FIRST_IS_PER_ROW else size if table.momentum1 else 0
+    second_bytes = 4 if rule in _SECOND_IS_PER_ROW else size if table.momentum2 else 0
     keep = 1 - s.lr * s.weight_decay if table.decay == _DECOUPLED else 1.0
 
     for number in range(len(last)):
         coming = ids[uint64(last[uint64(min(number + _AHEAD, len(last) - 1))])]
-        _fetch(table.weight, coming, row_bytes)
-        _fetch(table.momentum1, coming, first_bytes)
-        _fetch(table.momentum2, coming, second_bytes)
+        prefetch_row(table.weight, coming, row_bytes)
+        prefetch_row(table.momentum1, coming, first_bytes)
+        prefetch_row(table.momentum2, coming, second_bytes)
 
         row = ids[uint64(last[number])]
         sum_in_tree_order(g, size, last[number], before_at, sources_at, weights_at, parts_at)
@@ -275,7 +255,7 @@ def _step_rows(
             _lars(w, g, m, size, s)
         elif rule == _COUNTED:
             _counted(w, g, spare, row, size, table, s)
-        else:
+        elif rule in (_ADAM, _PARTIAL_ADAM, _LAMB, _PARTIAL_LAMB):
             _adam(w, g, row, size, table, s, bias1, bias2)
 
         if s.max_norm:
@@ -284,7 +264,7 @@ def _step_rows(
             step_key = uint64(table.key) ^ (uint64(s.step) * uint64(0xD1B54A32D192ED03))
             number = table.first_row + (simd.load_int32(table.slot_records + 16 * row) if table.slot_records else row)
             row_key = step_key + uint64(number) * uint64(0xAEF17502108EF2D9)
-            _round_to_half(stored, w, table.first_column, table.dim, row_key)
+            round_to_half(stored, w, table.first_column, table.dim, row_key)
 
 
 _IDS, _WEIGHTS, _PARTS = types.int64[::1], types.float32[::1], types.int32[::1]

@@ -1,9 +1,14 @@
-"""Arithmetic on rows for the CPU kernels. A row is a raw address of `size` bytes of float32, whose padding is zero."""
+"""Arithmetic on rows for the CPU kernels. A row is a raw address of `size` bytes of float32, whose padding is zero.
+
+numba compiles a cached kernel again only when the kernel's own file changes. After an edit here, touch `cpu_kernel.py`.
+"""
 
 import numba
-from numpy import float32
+import numpy as np
+from numpy import float32, uint64
 
-from orchestrator.simd import lanes_sum, load1, load4, load16, load_int32, load_int64, store
+from orchestrator import simd
+from orchestrator.simd import lanes_sum, load1, load4, load16, load_int32, load_int64, prefetch, store
 
 row_function = numba.njit(error_model="numpy", forceinline=True)
 #: The rows of scratch space that `sum_in_tree_order` needs below its target: one for each level of the largest tree.
@@ -72,3 +77,28 @@ def sum_in_tree_order(target: int, size: int, entry: int, before: int, sources: 
     while top < target:
         blend(top + size, 1.0, top, 1.0, size)
         top += size
+
+
+@row_function
+def round_to_half(target: int, source: int, first_column: int, count: int, key: uint64) -> None:
+    """Round a row to float16 stochastically: up or down, with the probabilities that leave its mean unchanged.
+
+    The random bits depend only on `key` and the column, so a row rounds the same way under every plan.
+    """
+    for column in range(count):
+        bits = key + uint64(first_column + column + 1) * uint64(0x9E3779B97F4A7C15)
+        bits = (bits ^ (bits >> uint64(30))) * uint64(0xBF58476D1CE4E5B9)
+        bits = (bits ^ (bits >> uint64(27))) * uint64(0x94D049BB133111EB)
+        value = load1(source + 4 * column)
+        spacing = max(simd.binade(value), 2.0**-14) * 2.0**-10
+        simd.store_half(target + 2 * column, np.floor(value / spacing + (bits >> uint64(40)) * 2.0**-24) * spacing)
+
+
+@row_function
+def prefetch_row(first_row: int, row: int, row_bytes: int) -> None:
+    """Prefetch every cache line of one row. `first_row` is the address of row 0."""
+    line = (first_row + row * row_bytes) & -64
+    end = first_row + (row + 1) * row_bytes
+    while line < end:
+        prefetch(line)
+        line += 64

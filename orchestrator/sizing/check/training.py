@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -25,12 +25,13 @@ from orchestrator.job.load import load_job
 from orchestrator.job.schema import Job
 from orchestrator.sizing.check.finding import Finding
 from orchestrator.store import Store, open_store
+from planner.specs import Sharding
 from planner.units import counted, show_seconds
 
 #: Runs a function on a node, and returns its result.
 RunOnNode = Callable[..., Any]
 
-_SHARDINGS = ("table_wise", "row_wise", "table_row_wise", "column_wise", "replicated")
+_SHARDINGS = get_args(Sharding)
 _ROWS = 4096
 _BATCH = 64
 _TOLERANCE = 1e-5
