@@ -11,14 +11,17 @@
 A plan has a placement for each column block, under the block's name, so no placement is itself column-wise.
 Checkpoints, resizes, replicas and exports see only shards, which they get from `Plan.shards` and `Plan.held_by`.
 
+A plan can describe a sharding in which the ranks of a table are consecutive, and each holds either all its rows or one
+of equal blocks of them, in row order. Such a sharding needs no change in checkpoints, resizes or exports. Uneven or
+interleaved shards are another matter: TorchRec, `worker/row_prefetcher.py` and `planner/move_cost.py` all find a row's
+rank by dividing by `Placement.shard_rows`.
+
 To add a sharding:
 
-1. Name it in `Sharding` in `planner/specs.py`. The job's schema and `shardwise check` take their names from there.
-   Describe it at `Table.sharding` in `orchestrator/job/tables.py`, and refuse there what it cannot be combined with.
-2. Give its rows in `Placement` below: `shard_rows`, `rows_of`, `ranks_with` and `shards`. If several ranks hold the
-   same rows, `Plan.saved_by` must pick one of them. A rank holds one range of a table, the ranks of a table are
-   consecutive, and their shards are in row order. A sharding that keeps to this needs no change in checkpoints,
-   resizes or exports. One that does not, such as round-robin rows, cannot be described by a plan.
+1. Name it in `Sharding` in `planner/specs.py`, and in `SPLIT_BY_ROWS` there if it divides the rows. The job's schema
+   and `shardwise check` take the names from there. Describe it at `Table.sharding` in `orchestrator/job/tables.py`.
+2. Give its rows in `Placement` below. If several ranks hold the same rows, `Plan.saved_by` must pick one of them, and
+   an exchange must keep the copies equal, as `orchestrator/embeddings/exchanges/replicated.py` does.
 3. Let the planner choose it:
    - `planner/places.py`: its place, which is how the search writes it.
    - `planner/exchanges.py`: the exchanges that it can use.
@@ -26,8 +29,8 @@ To add a sharding:
    - `Costs._spread_places_of` in `planner/cost.py`: the tables that may have it.
    - `_starting_points` in `planner/search.py`, if the search should also start from it.
 4. Translate it to TorchRec's plan in `torchrec_plan` in `orchestrator/embeddings/sharding.py`.
-5. Run `make docs`. `tests/test_shardings.py` trains with every name in `Sharding`: add the new pairs to its test of
-   resizes between shardings. Test the planner's choice in `tests/test_planner.py`.
+5. Run `make docs`. `tests/test_shardings.py` trains with every name in `Sharding`, and under `make soak` resizes from
+   each to every other. Test the planner's choice in `tests/test_planner.py`.
 """
 
 from collections.abc import Iterator, Mapping

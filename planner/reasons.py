@@ -10,7 +10,7 @@ from planner.exchanges import must_stay_whole
 from planner.move_cost import MoveCosts
 from planner.packing import Packing
 from planner.plan import Placement, can_split
-from planner.specs import Cluster, TableSpec
+from planner.specs import SPLIT_BY_ROWS, Cluster, TableSpec
 from planner.units import counted, show_seconds
 
 
@@ -27,7 +27,7 @@ def in_words(sharding: str) -> str:
 
 def departure(table: TableSpec, placement: Placement, workers: int) -> str | None:
     """Say why a table does not have the sharding or the exchange that the job asks for. None if it has them."""
-    if table.pin in ("row_wise", "table_row_wise") and placement.sharding != table.pin:
+    if table.pin in SPLIT_BY_ROWS and placement.sharding != table.pin:
         among = f"one of {workers} workers" if table.pin == "row_wise" else "one of a node's workers"
         rows = counted(table.rows, "row")
         return (

@@ -3,14 +3,15 @@
 A `Rule` is all that the planner, checkpoints and resizes need to know about an optimizer, so they need no change for a
 new one. To add a sparse optimizer:
 
-1. Add a `Rule` to `RULES` in this file, with fbgemm's names for its state.
+1. Add a `Rule` to `RULES` in this file, with fbgemm's names for its state, and in fbgemm's order.
 2. In `orchestrator/job/optimizers.py`, add its name to `SparseOptimizer.type`, and add a field for each new setting.
 3. Write its CPU update in `orchestrator/embeddings/backends/cpu_kernel.py`. Add a constant for it to those that are
    unpacked from `RULE_CODES`, in the order of `RULES`, and a branch to `_step_rows`. A new name for state needs a field
    in `ShardAddresses`, and a new setting needs a field in `Settings`. Both are filled in by name.
 4. For GPUs, map its name to fbgemm's `EmbOptimType` in `_TYPES` in `orchestrator/embeddings/backends/fused_update.py`,
-   and pass any new setting on in `fused_settings` there.
-5. If fbgemm's kernels lack the optimizer or one of its options, refuse that in `orchestrator/job/devices.py`.
+   and pass its settings on in `fused_settings` there. If it divides by a norm, teach `zero_norm_guard.py` its formula.
+5. In `orchestrator/job/devices.py`, refuse what fbgemm's kernels lack. They average over a row's padding too, so a rule
+   with per-row state needs either a correction, like `padding_gain` in `fused_update.py`, or a dim without padding.
 6. Write the formula in plain PyTorch in `tests/support/reference_rules.py`, and add a case to the list of optimizer
    settings in `tests/test_optimizers_and_features.py`. A test there fails until every rule has a case.
 7. Add it to `docs/optimizers.md`, and regenerate the job reference with `scripts/reference.py`.

@@ -13,6 +13,8 @@ from planner.units import KIB, MIB
 
 #: TorchRec's names, except that it calls a replicated table data-parallel. `planner/plan.py` describes each.
 Sharding = Literal["table_wise", "row_wise", "table_row_wise", "column_wise", "replicated"]
+#: The shardings that divide a table's rows among several ranks.
+SPLIT_BY_ROWS: tuple[Sharding, ...] = ("row_wise", "table_row_wise")
 #: How a table's values reach the model. `pooled`: the rows' owner sends the sum of each bag.
 #: `rows`: it sends each row that is asked for once, and the worker that has the sample pools them or keeps a sequence.
 Exchange = Literal["pooled", "rows"]

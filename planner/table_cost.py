@@ -9,7 +9,7 @@ from planner import exchanges, tiers
 from planner.microbatches import BatchSplit
 from planner.network import Network
 from planner.rules import RULES
-from planner.specs import CHECKPOINT_SHARE, Cluster, Sharding, TableSpec, Workload
+from planner.specs import CHECKPOINT_SHARE, SPLIT_BY_ROWS, Cluster, Sharding, TableSpec, Workload
 
 #: A cost in named parts, such as "lookup" and "update".
 Parts = dict[str, np.ndarray]
@@ -192,7 +192,7 @@ class TableCosts:
             # A node's workers add up their partial sums, and each sends one share of the result.
             own_s = (1 - self.as_rows) * values_bytes * network.within_node_byte_s
             values_bytes = values_bytes / np.where(self.as_rows, 1, network.node_sizes)
-        if self._sharding in ("row_wise", "table_row_wise") and self._cluster.workers > 1:
+        if self._sharding in SPLIT_BY_ROWS and self._cluster.workers > 1:
             routed_ids = np.where(self.as_rows, self._requested, self.ids) / self._cluster.workers
             routing_s = routed_ids * rates.split_id_s + (1 - self.as_rows) * self.bags * rates.split_bag_s
             own_s = own_s + routing_s + sent_floats * rates.split_float_s

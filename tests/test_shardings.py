@@ -84,13 +84,15 @@ def pinning_in_turn(shardings):
 
 @pytest.mark.soak
 def test_a_resize_from_each_sharding_to_every_other_changes_no_bit(tmp_path):
-    # A tour that takes each of the 20 pairs once, in its direction.
-    tour = [SHARDINGS[step * stride % 5] for stride in range(1, 5) for step in range(5)] + SHARDINGS[:1]
-    assert set(itertools.pairwise(tour)) == set(itertools.permutations(SHARDINGS, 2))
-    settings = {"train": {"microbatches": 4, "max_steps": 23}, "checkpoint": {"every_steps": 4}}
+    # A tour that takes each pair once, in its direction.
+    tour = SHARDINGS[:1]
+    for new in range(1, len(SHARDINGS)):
+        tour += [SHARDINGS[new], *(one for old in SHARDINGS[1:new] for one in (old, SHARDINGS[new])), SHARDINGS[0]]
+    assert sorted(itertools.pairwise(tour)) == sorted(itertools.permutations(SHARDINGS, 2))
+    settings = {"train": {"microbatches": 4, "max_steps": len(tour) + 2}, "checkpoint": {"every_steps": 4}}
     sizes = itertools.cycle([3, 4, 2, 3, 2, 4])
     case = in_blocks(tmp_path / "resized", "auto", **settings)
-    case.scripted(*({"step": step, "do": f"resize {next(sizes)}"} for step in range(20)))
+    case.scripted(*({"step": step, "do": f"resize {next(sizes)}"} for step in range(len(tour) - 1)))
     with pinning_in_turn(tour):
         result = case.train("2:4", on_nodes("aabb"))
     case.assert_all_fired()

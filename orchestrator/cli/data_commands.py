@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from orchestrator.cli.options import write_text
+from orchestrator.cli.options import FILES, write_text
 from orchestrator.errors import UserError, warn
 from orchestrator.signals import unwind_on_signals
 from planner.units import counted
@@ -14,7 +14,6 @@ from planner.units import counted
 if TYPE_CHECKING:
     from orchestrator.job.data import Text
 
-_FILES = "A file, folder or glob of Parquet, CSV or TSV files."
 Names = Annotated[str | None, typer.Option(metavar="A,B,C", help="The column names, for a file with no header.")]
 Separator = Annotated[str | None, typer.Option(help="The field separator. By default it is detected.")]
 Decimal = Annotated[
@@ -30,7 +29,7 @@ Skip = Annotated[int, typer.Option(min=0, metavar="N", help="Skip up to N rows t
 
 
 def sequences(
-    log: Annotated[str, typer.Argument(metavar="LOG", help=_FILES)],
+    log: Annotated[str, typer.Argument(metavar="LOG", help=FILES)],
     user: Annotated[str, typer.Option(metavar="COLUMN", help="The column of each event's user.")],
     item: Annotated[str, typer.Option(metavar="COLUMN", help="The column of each event's item.")],
     time: Annotated[str, typer.Option(metavar="COLUMN", help="The column of each event's time.")],
@@ -74,7 +73,7 @@ def sequences(
 
 
 def init(
-    data: Annotated[str, typer.Argument(metavar="DATA", help=_FILES)],
+    data: Annotated[str, typer.Argument(metavar="DATA", help=FILES)],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="JOB", help="The job file to write.")],
     label: Annotated[
         str | None,

@@ -7,11 +7,11 @@ from typing import Annotated, Literal
 import typer
 
 from orchestrator import api
-from orchestrator.cli.options import AsJson, Edit, Run, Step, write_text
+from orchestrator.cli.options import FILES, AsJson, Edit, Run, Step, write_text
 from planner.units import counted, show_bytes
 
 Model = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, or an export.")]
-Data = Annotated[str, typer.Argument(metavar="DATA", help="A file, folder or glob of Parquet, CSV or TSV files.")]
+Data = Annotated[str, typer.Argument(metavar="DATA", help=FILES)]
 Best = Annotated[bool, typer.Option("--best", help="Use the checkpoint with the best evaluation.")]
 Skip = Annotated[
     int | None,

@@ -8,6 +8,7 @@ import typer
 from orchestrator.errors import UserError
 
 JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="The job file.")]
+FILES = "A file, folder or glob of Parquet, CSV, TSV or JSON Lines files."
 Run = Annotated[str, typer.Argument(metavar="RUN", help="The run folder.")]
 Workers = Annotated[str | None, typer.Option(metavar="N|MIN:MAX", help="Overrides workers.min and workers.max.")]
 Overrides = Annotated[

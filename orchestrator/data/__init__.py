@@ -28,7 +28,7 @@ How a file becomes a batch
 Where a new file format goes
 ----------------------------
 
-All code but the four places below sees a binary file only as a `DataFile` without a `dialect`, whose `groups` list
+Apart from the places below, all code sees a binary file only as a `DataFile` without a `dialect`, whose `groups` list
 its row groups: the parts that can be read by themselves, such as ORC's stripes. A format without such parts has one.
 So the cache, streaming, scoring and `shardwise init` need no change.
 
@@ -39,11 +39,12 @@ So the cache, streaming, scoring and `shardwise init` need no change.
 3. In `read_pieces` (`pieces.py`), branch on that field to a function like `_parquet_pieces`.
 4. For `data.follow`, let `_ending_of` (`stream/arrivals.py`) tell a whole file from one that is still being written.
 
-Then add the format's name to the error in `decode_start` (`file_start.py`), which lists the formats that are read, and
+Then name the format in the error in `decode_start` (`file_start.py`) and in `FILES` (`cli/options.py`), and
 test it in `tests/test_readers.py` and `tests/test_stream.py`.
 
-A new text format is detected in `dialect.sniff` and parsed from `pieces._text_pieces` instead, as JSON Lines is. A
-table format that keeps a log over Parquet files, such as Delta, goes into `table_formats.py` and `search._Search`.
+A new text format is detected in `dialect.sniff` and parsed from `pieces._text_pieces` instead. If its rows name their
+own columns, as those of JSON Lines do, also follow the uses of `Dialect.json_keys`. A table
+format that keeps a log over Parquet files, such as Delta, goes into `table_formats.py` and `search._Search`.
 
 The other modules
 -----------------

@@ -21,7 +21,7 @@ class DataFile:
     fingerprint: str
     #: This changes whenever the content may have changed, even where a sampled fingerprint would miss it.
     revision: str
-    #: How a text file is written, or None for a binary file, whose columns have types.
+    #: How a text file is written, or None for a binary file, whose columns have types, and for an empty one.
     dialect: Dialect | None
     #: The number of rows and of bytes in each row group of a binary file. A row group can be read by itself.
     groups: tuple[tuple[int, int], ...] = ()

@@ -7,7 +7,7 @@ from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard
 
 from orchestrator.embeddings.local_shards import LocalShards
 from planner.plan import Plan
-from planner.specs import TableSpec
+from planner.specs import SPLIT_BY_ROWS, TableSpec
 
 
 def as_dtensors(
@@ -24,7 +24,7 @@ def as_dtensors(
         else:
             local = torch.empty(0, table.dim, dtype=getattr(torch, table.parts[0].dtype), device=device)
         placement = plan.tables[name]
-        layout = Shard(0) if placement.sharding.endswith("row_wise") else Replicate()
+        layout = Shard(0) if placement.sharding in SPLIT_BY_ROWS else Replicate()
         state[f"tables.{name}.weight"] = DTensor.from_local(
             local, meshes[placement.ranks], [layout], shape=torch.Size([table.rows, table.dim]), stride=(table.dim, 1)
         )

@@ -29,7 +29,7 @@ from orchestrator.embeddings.torchrec_private import NodeGroups
 from orchestrator.job.schema import Job
 from orchestrator.job.workload import block_specs
 from planner.plan import Placement, Plan
-from planner.specs import TableSpec
+from planner.specs import SPLIT_BY_ROWS, TableSpec
 
 
 @dataclass(frozen=True)
@@ -165,7 +165,7 @@ def torchrec_plan(
     placements = {}
     for table in tables:
         ranks = table.placement.ranks
-        if table.placement.sharding not in ("table_wise", "row_wise", "table_row_wise"):
+        if table.placement.sharding not in ("table_wise", *SPLIT_BY_ROWS):
             raise NotImplementedError(f"{table.placement.sharding} has no translation for TorchRec")
         kernel = "fused"
         if table.placement.cached and device_type == "cuda":

@@ -17,7 +17,7 @@ from orchestrator.job.tables import Column, ColumnEntry, Table
 from orchestrator.job.task import MODELS, Task, check_task
 from orchestrator.job.values import Dim, Name, Section
 from planner.microbatches import usual_microbatches
-from planner.specs import block_name
+from planner.specs import SPLIT_BY_ROWS, block_name
 
 _UNKNOWN_RATE = 0.1
 #: The default window of streamed data. The order of its samples depends on these, so they must not change.
@@ -139,7 +139,7 @@ class Job(Section):
             if column.positional and self.tables[column.table].exchange == "pooled":
                 raise ValueError(f"tables.{column.table}: {name} keeps its ids' positions, so it needs exchange: rows")
         for name, table in self.tables.items():
-            if self.train.microbatches and table.sharding.endswith("row_wise") and table.exchange == "pooled":
+            if self.train.microbatches and table.sharding in SPLIT_BY_ROWS and table.exchange == "pooled":
                 raise ValueError(
                     f"tables.{name}: a row-wise table's pooled sums depend on the number of workers, which "
                     "train.microbatches rules out; use exchange: rows or sharding: table_wise"
