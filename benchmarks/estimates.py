@@ -1,4 +1,4 @@
-"""Calibrated estimates against measurements, on jobs that the calibration has not seen. About 5 minutes."""
+"""Calibrated estimates against measurements, on jobs that the calibration has not seen. About 8 minutes."""
 
 import contextlib
 import io
@@ -23,7 +23,8 @@ from planner.plan import Plan
 from planner.specs import Cluster
 from tests.support.runs import SHARDWISE, Case
 
-ROUNDS, STEPS = 3, 14
+#: One run's time varies by a tenth on a shared machine, so it takes many to tell plans apart that differ by less.
+ROUNDS, STEPS = 9, 14
 DCN = {"use": "dcn_v2", "args": {"top": [256, 128], "cross_rank": 64}}
 FM = {"use": "deepfm", "args": {"top": [400, 400]}}
 #: Tables, model, global batch, workers.

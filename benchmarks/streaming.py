@@ -66,9 +66,7 @@ def growth(folder: Path) -> None:
         "Streaming as the data grows",
         "streaming",
         f"`shardwise train` with a small DLRM at batch {BATCH:,}, on two workers of a private Ray, whose start is "
-        f"included. {click_log.DESCRIPTION} Memory is the largest resident size of any process over a whole epoch. "
-        "It includes freed memory that the allocator keeps for each input thread, which takes some tens of windows "
-        "to level off. The small data has three.",
+        f"included. {click_log.DESCRIPTION} Memory is the largest resident size of any process over a whole epoch.",
         table(
             ["", *(f"{files * click_log.FILE_ROWS:,} rows" for files in logs), "Ratio"],
             [

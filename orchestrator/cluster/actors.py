@@ -23,6 +23,10 @@ from orchestrator.job.schema import Job
 from orchestrator.worker.protocol import Interrupts, PingReply, RendezvousStore, TrainContext
 from orchestrator.worker.server import WorkerServer
 
+#: By default glibc has a heap for each thread, and each keeps the most memory that it has ever held. The threads that
+#: stream take turns with large windows, so their memory would grow for a long time. glibc reads this at its start.
+_ONE_HEAP = {"MALLOC_ARENA_MAX": "1"}
+
 
 @ray.remote(concurrency_groups={"pings": 1})
 class WorkerActor(WorkerServer):
@@ -78,6 +82,7 @@ class RayBackend:
         #: For each worker that has a reserved place, the number of that place.
         self._place_of: dict[int, int] = {}
         self._environment = environment
+        self._runtime_env = {"env_vars": _ONE_HEAP} if job.data.is_streamed else None
         self._rendezvous = ray_private.RayRendezvousStore(uuid.uuid4().hex)
         self._actors: dict[int, Any] = {}
         self._gauges: dict[str, Gauge] = {}
@@ -100,7 +105,7 @@ class RayBackend:
         if free := set(range(len(self._reserved_places))) - set(self._place_of.values()):
             self._place_of[worker] = min(free)
             place = self._reserved_places[min(free)]
-        actor = WorkerActor.options(**place.options)  # type: ignore[attr-defined]
+        actor = WorkerActor.options(**place.options, runtime_env=self._runtime_env)  # type: ignore[attr-defined]
         environment = {**self._environment, **place.environment}
         self._actors[worker] = actor.remote(worker, self._context, self._rendezvous, self._device, environment)
 
