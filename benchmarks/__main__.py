@@ -27,6 +27,7 @@ BENCHMARKS = {
     "quality": DATA,
     "retrieval": DATA / "amazon-beauty" / "sessions.parquet",
     "quantizing": DATA,
+    "serving": DATA / "criteo" / "criteo_40k.parquet",
     "drift": DATA / "criteo" / "criteo_40k.parquet",
 }
 

@@ -4,6 +4,7 @@ import inspect
 import json
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -13,9 +14,12 @@ from typing import TYPE_CHECKING, Any, Literal
 from orchestrator.argument_names import names_arguments, translated
 from orchestrator.errors import UserError, warn
 from orchestrator.events import OnEvent
+from orchestrator.serving.server import Limits
 from orchestrator.signals import unwind_on_signals
 
 if TYPE_CHECKING:
+    from fastapi import FastAPI
+
     from orchestrator.job.schema import Job
     from orchestrator.serving.model import Model
     from orchestrator.serving.outputs import Output
@@ -117,13 +121,49 @@ def report(run: PathLike | Sequence[PathLike], *more_runs: PathLike) -> str:
     return render_report(stores[0]) if len(stores) == 1 else comparison(stores)
 
 
-def load(folder: PathLike, memory_bytes: int = 2**28) -> "Model":
-    """Load an export for scoring raw rows. If the export has a `model.py`, this runs it and prints a notice."""
+def load(folder: PathLike, memory_bytes: int = 2**28, *, threads: int | None = None) -> "Model":
+    """Load an export for scoring raw rows. If the export has a `model.py`, this runs it and prints a notice.
+
+    A call uses `threads` of torch's threads. By default that is one for up to 1,024 rows, and else torch's own number.
+    """
     from orchestrator.serving.model import Model
 
+    return Model(_path_text(folder), _checked_memory(memory_bytes), threads=threads)
+
+
+@names_arguments
+def serving_app(
+    run: PathLike,
+    *,
+    token: str | None = None,
+    catalogue: PathLike | None = None,
+    memory_bytes: int = 2**28,
+    threads: int = 1,
+    max_body_bytes: int = Limits.max_body_bytes,
+    max_rows: int = Limits.max_rows,
+    max_requests: int = Limits.max_requests,
+) -> "FastAPI":
+    """Load a run or an export, and return the app of `shardwise serve`, for Ray Serve or any other ASGI server.
+
+    It follows a run's checkpoints for as long as the server runs it. With a `token`, requests must carry that.
+    """
+    limits = Limits(max_body_bytes, max_rows, max_requests)
+    if token is not None and not (isinstance(token, str) and re.fullmatch(r"[!-~]+", token)):
+        raise UserError("A token is text of at least one character, in ASCII and without spaces.")
+    from orchestrator.serving.model import check_threads
+    from orchestrator.serving.server.app import build_app
+    from orchestrator.serving.server.preparing import Preparer
+    from orchestrator.serving.server.source import open_source
+
+    check_threads(threads)
+    prepare = Preparer(None if catalogue is None else _path_text(catalogue), threads)
+    return build_app(open_source(_path_text(run), _checked_memory(memory_bytes), prepare, warn), limits, token, threads)
+
+
+def _checked_memory(memory_bytes: int) -> int:
     if not isinstance(memory_bytes, int | float):
         raise UserError(f"memory_bytes is a number, such as 2**30, and not {memory_bytes!r:.60}.")
-    return Model(_path_text(folder), memory_bytes)
+    return memory_bytes
 
 
 @names_arguments
@@ -247,28 +287,36 @@ def export(
     best: bool = False,
     quantize: Literal["int8", "int4"] | None = None,
     eval_data: PathLike | None = None,
-    format: Literal["safetensors", "dcp"] = "safetensors",
+    format: Literal["safetensors", "dcp", "onnx", "pt2"] = "safetensors",
+    since: PathLike | None = None,
+    graph_table_bytes: int | None = None,
 ) -> dict[str, Any]:
-    """Write a checkpoint as one unsharded model. Returns its `step`, its `bytes`, and what quantizing changed."""
+    """Write a checkpoint as one unsharded model, or with `since` only what differs from that earlier export.
+
+    Returns its `step`, its `bytes`, and what has been measured, such as the effect of quantizing.
+    """
     from orchestrator.checkpoint.history import Choice
-    from orchestrator.serving.export_command import run_export
+    from orchestrator.serving.export_command import Options, run_export
     from orchestrator.store import open_store
 
-    data = None if eval_data is None else _path_text(eval_data)
+    data, base = (None if path is None else _path_text(path) for path in (eval_data, since))
+    options = Options(quantize, data, format, base, graph_table_bytes)
 
     def warn_translated(line: str) -> None:
-        warn(translated(line, [run, folder, eval_data]))
+        warn(translated(line, [run, folder, eval_data, since]))
 
     with unwind_on_signals():
-        return run_export(
-            open_store(_path_text(run)),
-            _local_path(folder),
-            Choice(step, edit, best),
-            quantize,
-            data,
-            format,
-            warn_translated,
-        )
+        choice = Choice(step, edit, best)
+        return run_export(open_store(_path_text(run)), _local_path(folder), choice, options, warn_translated)
+
+
+@names_arguments
+def apply(export: PathLike, update: PathLike, folder: PathLike) -> dict[str, Any]:
+    """Write the export that an update leads to. `folder` may be `export` itself. Returns its `step` and `bytes`."""
+    from orchestrator.serving.export_command import run_apply
+
+    with unwind_on_signals():
+        return run_apply(_path_text(export), _path_text(update), _local_path(folder))
 
 
 def _load_job(job: JobLike, workers: Workers, overrides: Overrides) -> tuple["Job", dict[str, Any]]:

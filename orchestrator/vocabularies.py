@@ -10,11 +10,14 @@ from orchestrator.job.data import Role
 from orchestrator.job.schema import Job
 
 
-def vocabulary_of(location: str, ids: IdMapping | File) -> Vocabulary:
+def vocabulary_of(location: str, ids: IdMapping | File, is_verified: bool = False) -> Vocabulary:
+    """With `is_verified`, the files at `location` are copies whose checksums need no second look."""
+
+    def as_listed(file: File) -> VocabularyFile:
+        return VocabularyFile(file.key, None if is_verified else file.checksum)
+
     layers = [[ids]] if isinstance(ids, File) else [layer.files for layer in ids.layers]
-    return Vocabulary(
-        location, tuple(tuple(VocabularyFile(one.key, one.checksum) for one in files) for files in layers)
-    )
+    return Vocabulary(location, tuple(tuple(map(as_listed, files)) for files in layers))
 
 
 def layout_with_ids(

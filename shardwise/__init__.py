@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.api import embed, evaluate, export, load, plan, predict, recommend, report, train
+from orchestrator.api import apply, embed, evaluate, export, load, plan, predict, recommend, report, serving_app, train
 from orchestrator.errors import ShardwiseError, UserError
 from orchestrator.events import StopTraining
 
@@ -21,6 +21,7 @@ __all__ = [
     "TableInfo",
     "TaskBatch",
     "UserError",
+    "apply",
     "embed",
     "evaluate",
     "export",
@@ -29,6 +30,7 @@ __all__ = [
     "predict",
     "recommend",
     "report",
+    "serving_app",
     "train",
 ]
 #: These names are imported on first use, each from its module in `orchestrator`.

@@ -8,6 +8,7 @@ import pytest
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 - by default, the other test process would starve them
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.pop("RAY_ADDRESS", None)
 os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)
 pytest.register_assert_rewrite("tests.support")

@@ -82,7 +82,7 @@ def test_a_small_change_writes_little_and_one_key_opens_one_file_a_layer(case, m
     opened = updater.vocabulary
     assert opened(pa.array([b"8"], pa.large_binary()))[0] > 0 and len(opened._opened) == 2
 
-    case.store.put("ids.arrow", vocabulary.as_one_file(opened))
+    case.store.put("ids.arrow", vocabulary.as_one_file(opened.with_rows))
     from_export = vocabulary.Vocabulary(case.store.location, ((vocabulary.VocabularyFile("ids.arrow"),),))
     wanted = pa.array([b"new", *(b"%d" % n for n in range(4001))], pa.large_binary())
     assert from_export(wanted).tolist() == opened(wanted).tolist() and len(from_export) == 4001

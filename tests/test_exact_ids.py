@@ -154,7 +154,7 @@ def test_a_bad_file_of_vectors_is_refused_before_anything_starts(case, columns, 
 
 def test_a_mapping_holds_text_and_keeps_ids_that_are_not_utf8(case):
     def exported():
-        case.store.put("ids.arrow", vocabulary.as_one_file(updater.vocabulary))
+        case.store.put("ids.arrow", vocabulary.as_one_file(updater.vocabulary.with_rows))
         return pa.ipc.open_file(case.store.local_path("ids.arrow")).read_all()
 
     updater = Updater(case, rows=100)

@@ -79,6 +79,7 @@ def job_files_of(guide):
 def set_up_folder(guide, folder):
     """Adds the files that a guide takes from the repository, and its own job files."""
     shutil.copytree(ROOT / "jobs", folder / "jobs")
+    shutil.copytree(ROOT / "examples", folder / "examples")
     shutil.copy(ROOT / "cluster.yaml", folder)
     for name, text in job_files_of(guide).items():
         (folder / name).write_text(text)
@@ -110,6 +111,12 @@ def check_daily_training(folder):
     assert [event["samples"] for event in logged if event["event"] == "caught_up"][-1] == len(clicks()) // 2
 
 
+def check_serve(folder):
+    first, second, graph = (json.loads((folder / f"{name}.json").read_text()) for name in ("first", "second", "onnx"))
+    assert second["step"] > first["step"] and second["predictions"] != first["predictions"]
+    assert graph[0] == pytest.approx(second["predictions"][:1], abs=1e-5)
+
+
 def check_recommendations(run, output, folder):
     result = json.loads((folder / run / "result.json").read_text())
     assert result["recall@10"] > 3 * result["popular_recall@10"]
@@ -124,6 +131,7 @@ CHECKS = {
     "resize-and-recover": check_resize_and_recover,
     "plan-a-cluster": check_plan_a_cluster,
     "daily-training": check_daily_training,
+    "serve": check_serve,
     "next-item": partial(check_recommendations, "next", "recommended.parquet"),
     "retrieval": partial(check_recommendations, "towers", "candidates.parquet"),
 }

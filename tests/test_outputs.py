@@ -174,7 +174,7 @@ def test_an_export_that_is_cut_while_its_files_change_places_loses_nothing(folde
                 shardwise.export("run", "model", step=1)
         assert contents(folder).keys() == names
         if ending == "SIGTERM" and call > 1:
-            assert shardwise.load("model")._reader.step == 14
+            assert shardwise.load("model").step == 14
         else:
             assert contents(folder / "model") == earlier
 

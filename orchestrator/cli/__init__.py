@@ -12,7 +12,7 @@ import typer
 
 from orchestrator import api
 from orchestrator.argument_names import on_the_command_line
-from orchestrator.cli import cluster_commands, data_commands, demo_files, model_commands, rows
+from orchestrator.cli import cluster_commands, data_commands, demo_files, model_commands, rows, serving_commands
 from orchestrator.cli.options import Address, AsJson, JobFile, Overrides, Profile, Run, Workers, write_text
 from orchestrator.errors import ShardwiseError, UserError
 
@@ -179,7 +179,9 @@ app.command("eval")(model_commands.evaluate)
 app.command()(model_commands.predict)
 app.command()(model_commands.recommend)
 app.command()(model_commands.embed)
-app.command()(model_commands.export)
+app.command()(serving_commands.export)
+app.command()(serving_commands.apply)
+app.command()(serving_commands.serve)
 app.command()(cluster_commands.drain_on_spot_notice)
 
 

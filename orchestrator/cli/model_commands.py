@@ -1,4 +1,4 @@
-"""The commands that use a run's output: `report`, `eval`, `predict`, `recommend`, `embed` and `export`."""
+"""The commands that use a run's output: `report`, `eval`, `predict`, `recommend` and `embed`."""
 
 import json
 from pathlib import Path
@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 import typer
 
 from orchestrator import api
-from orchestrator.cli.options import FILES, AsJson, Edit, Run, Step, write_text
-from planner.units import counted, show_bytes
+from orchestrator.cli.options import FILES, AsJson, Step, write_text
+from planner.units import counted
 
 Model = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, or an export.")]
 Data = Annotated[str, typer.Argument(metavar="DATA", help=FILES)]
@@ -172,45 +172,3 @@ def embed(
         workers=workers,
     )
     print(f"Wrote {counted(rows, 'row')} to {output}")
-
-
-def export(
-    run: Run,
-    output: Annotated[
-        str,
-        typer.Option("--output", "-o", metavar="FOLDER", help="The folder to write: new, empty, or an earlier export."),
-    ],
-    step: Step = None,
-    edit: Edit = None,
-    best: Best = False,
-    quantize: Annotated[Literal["int8", "int4"] | None, typer.Option(help="Store the tables as integers.")] = None,
-    data: Annotated[
-        str | None,
-        typer.Option(
-            "--eval",
-            metavar="DATA",
-            help="The data on which to measure what --quantize costs. The default is the run's evaluation data.",
-        ),
-    ] = None,
-    file_format: Annotated[
-        Literal["safetensors", "dcp"],
-        typer.Option("--format", help="dcp is the format of torch.distributed.checkpoint."),
-    ] = "safetensors",
-    as_json: AsJson = False,
-) -> None:
-    """Write the newest checkpoint as one unsharded model. Needs no Ray."""
-    found = api.export(
-        run, output, step=step, edit=edit, best=best, quantize=quantize, eval_data=data, format=file_format
-    )
-    if as_json:
-        print(json.dumps(found))
-        return
-    instead = f" instead of {show_bytes(found['unquantized_bytes'])}" if quantize else ""
-    print(f"Exported step {found['step']:,} to {output}: {show_bytes(found['bytes'])}{instead}")
-    for name in found.get("metrics", ()):
-        if name not in ("auc", "accuracy", "logloss", "rmse") and not name.startswith(("ndcg", "recall@")):
-            continue
-        before = found.get("unquantized_metrics", {}).get(name)
-        after = found.get("metrics", {}).get(name)
-        if before is not None and after is not None:
-            print(f"{name}: {after:.6f} instead of {before:.6f} ({after - before:+.6f})")

@@ -49,7 +49,8 @@ format that keeps a log over Parquet files, such as Delta, goes into `table_form
 The other modules
 -----------------
 
-- Values: `rules.py`, `cells.py`, `lists.py`, `arrays.py`, `arrow_types.py`, and `python_values.py` for Python input.
+- Values: `rules.py`, `cells.py`, `lists.py`, `arrays.py`, `arrow_types.py`, and for Python input `python_values.py`
+  and `python_rows.py`.
 - Files: `files.py`, `ranged_file.py`, `listing.py`, `partitions.py` for `key=value` folders, and `escapes.py`
   for quotes in CSV.
 - `sample.py` estimates each table's load for the planner, and `dense_widths.py` finds the dense columns of vectors.

@@ -4,7 +4,7 @@ Equal layouts turn equal files into equal records. The cache's folder is therefo
 layout's `repr`, so a change to the fields here makes every run decode its data again.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -125,6 +125,16 @@ class Layout:
     def without_labels(self) -> "Layout":
         """Returns the layout of the model's inputs alone."""
         return replace(self, labels=(), weight=None, user=None, group=None, extra_columns=())
+
+    def only(self, id_columns: Sequence[str], dense: Collection[str]) -> "Layout":
+        """Returns the layout of some of the model's inputs."""
+        by_name = {column.name: column for column in self.id_columns}
+        return replace(
+            self.without_labels(),
+            id_columns=tuple(by_name[name] for name in id_columns),
+            dense=tuple(entry for entry in self.dense if entry[0] in dense),
+            dense_widths=tuple(entry for entry in self.dense_widths if entry[0] in dense),
+        )
 
     @property
     def rules(self) -> ValueRules:

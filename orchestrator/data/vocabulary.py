@@ -15,7 +15,7 @@ partition (see `id_entries.py`). An export's vocabulary is one file with a batch
 
 import functools
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -112,9 +112,13 @@ class Vocabulary:
         order, firsts = id_entries.grouped_by_id(entries)
         return entries.take(order[firsts])
 
-    def with_rows(self) -> Iterator[pa.Table]:
+    @property
+    def partitions(self) -> int:
+        return max(map(self._partitions_of, self.layers), default=1)
+
+    def with_rows(self, partitions: int | None = None) -> Iterator[pa.Table]:
         """Yields, for each partition, the `hash`, `id` and `row` of the ids that have a row."""
-        partitions = max(map(self._partitions_of, self.layers), default=1)
+        partitions = partitions or self.partitions
         for number in range(partitions):
             entries = self.partition(number, partitions).select(["hash", "id", "row"])
             yield entries.filter(entries["row"].to_numpy() != SHARED_ROW)
@@ -128,6 +132,27 @@ class Vocabulary:
         for layer in self.layers:
             for file in layer:
                 self._batches_of(file)
+
+    def changes_since(self, older: "Vocabulary") -> Iterator[pa.Table]:
+        """Yields the partitions of a layer that turns `older` into this vocabulary."""
+
+        def rows_in(other: Vocabulary, entries: pa.Table) -> np.ndarray:
+            return other.find(entries["id"].combine_chunks(), entries["hash"].to_numpy())[0]
+
+        for new, old in zip(self.with_rows(), older.with_rows(self.partitions), strict=True):
+            has_changed = rows_in(older, new) != new["row"].to_numpy()
+            rows_now = rows_in(self, old)
+            removed = old.set_column(2, "row", pa.array(rows_now)).filter(rows_now == SHARED_ROW)
+            changes = pa.concat_tables([new.filter(has_changed), removed])
+            yield changes.take(id_entries.grouped_by_id(changes)[0])
+
+    def followed_by(self, newer: "Vocabulary") -> "Vocabulary":
+        """This vocabulary with the layers of another, whose files lie elsewhere and have other names."""
+        both = Vocabulary(self.location, self.layers + newer.layers)
+        for part in (self, newer):
+            part.open()
+            both._opened.update(part._opened)
+        return both
 
     def _partitions_of(self, layer: Sequence[VocabularyFile]) -> int:
         return len(layer) if len(layer) > 1 else len(self._batches_of(layer[0]))
@@ -248,16 +273,16 @@ def put_file(store: Store, content: bytes | memoryview, round_number: int) -> Vo
     return VocabularyFile(key, checksum, len(content))
 
 
-def as_one_file(vocabulary: Vocabulary) -> Iterator[bytes]:
-    """Yields the bytes of an export's file, a partition at a time."""
+def as_one_file(all_partitions: Callable[[], Iterator[pa.Table]]) -> Iterator[bytes]:
+    """Yields the bytes of an export's file, a partition at a time. It goes through the partitions twice."""
     partitions = 0
     has_bytes = False
-    for entries in vocabulary.with_rows():
+    for entries in all_partitions():
         partitions += 1
         has_bytes |= _has_bytes(entries)
     sink = io.BytesIO()
     writer = None
-    for entries in vocabulary.with_rows():
+    for entries in all_partitions():
         stored = _as_stored(entries, VERSION if partitions > 1 else 2, has_bytes)
         writer = writer or pa.ipc.new_file(sink, stored.schema)
         writer.write_batch(stored)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from orchestrator.models.jagged import LengthGroups
+from orchestrator.models.jagged import Groups
 from orchestrator.models.layers import Dropout
 from orchestrator.models.sequence_encoder import SequenceEncoder, split_heads
 
@@ -23,7 +23,7 @@ class _Layer(nn.Module):
         self.dropout = Dropout(dropout)
         self.output = nn.Linear(dim, dim)
 
-    def forward(self, values: Tensor, groups: LengthGroups) -> Tensor:
+    def forward(self, values: Tensor, groups: Groups) -> Tensor:
         dim = values.shape[1]
         gate, projected = silu(self.gate_query_key_value(self.input_norm(values))).split([dim, 3 * dim], dim=1)
         attended = self.attention_norm(groups.apply(self._attend, projected))

@@ -43,3 +43,19 @@ class LengthGroups:
         groups = padded.split([count * width for count, width in self._shapes])
         results = [attend(group.view(*shape, -1)) for group, shape in zip(groups, self._shapes, strict=True)]
         return torch.cat([result.flatten(0, 1) for result in results]).index_select(0, self._places)
+
+
+class EqualLengths:
+    """Serves as `LengthGroups` for sequences that are padded to one length. Its shapes do not depend on any values."""
+
+    def __init__(self, sequences: int, length: int) -> None:
+        self._length = length
+        events = torch.arange(sequences * length)
+        self.sequences = events // length
+        self.positions = events % length
+
+    def apply(self, attend: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
+        return attend(values.view(-1, self._length, values.shape[1])).flatten(0, 1)
+
+
+Groups = LengthGroups | EqualLengths

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from orchestrator.models.jagged import LengthGroups
+from orchestrator.models.jagged import Groups
 from orchestrator.models.layers import Dropout
 from orchestrator.models.sequence_encoder import SequenceEncoder, split_heads
 
@@ -20,7 +20,7 @@ class _Layer(nn.Module):
         self.feed_forward = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, dim), nn.GELU(), nn.Linear(dim, dim))
         self.dropout = Dropout(dropout)
 
-    def forward(self, values: Tensor, groups: LengthGroups) -> Tensor:
+    def forward(self, values: Tensor, groups: Groups) -> Tensor:
         attended = groups.apply(self._attend, self.query_key_value(self.attention_norm(values)))
         values = values + self.dropout(self.attention_output(attended))
         return values + self.dropout(self.feed_forward(values))

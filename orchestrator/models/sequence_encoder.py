@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
-from orchestrator.models.jagged import LengthGroups
+from orchestrator.models.jagged import EqualLengths, Groups, LengthGroups
 from orchestrator.models.layers import Dropout
 
 
@@ -41,7 +41,15 @@ class SequenceEncoder(nn.Module):
 
     def forward(self, dense: Tensor, embeddings: Mapping[str, Tensor], offsets: Mapping[str, Tensor]) -> Tensor:
         """Returns a vector for each event, which depends on that event and on those before it."""
-        groups = LengthGroups(offsets[self._items])
+        return self._encode(dense, embeddings, LengthGroups(offsets[self._items]))
+
+    def forward_padded(self, dense: Tensor, embeddings: Mapping[str, Tensor]) -> Tensor:
+        """The same for sequences of [sample, position, dim]. Unlike `forward`, this can be exported as a graph."""
+        samples, length, dim = embeddings[self._items].shape
+        by_event = {name: values.flatten(0, -2) for name, values in embeddings.items()}
+        return self._encode(dense, by_event, EqualLengths(samples, length)).view(samples, length, dim)
+
+    def _encode(self, dense: Tensor, embeddings: Mapping[str, Tensor], groups: Groups) -> Tensor:
         # Unlike index_select, indexing adds its gradients in a fixed order on a GPU too.
         values = embeddings[self._items] + self.positions[groups.positions]
         if self.of_event is not None:

@@ -75,7 +75,8 @@ class LookedUp(nn.Module):
             )
         column, feature = list(self.columns.items())[self._calls % len(self.columns)]
         self._calls += 1
-        self._refuse_changes(feature, input, per_sample_weights)
+        if not torch.compiler.is_exporting():
+            self._refuse_changes(feature, input, per_sample_weights)
         embeddings = self._embeddings[column]
         if not self._pools_rows:
             return embeddings

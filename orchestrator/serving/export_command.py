@@ -1,7 +1,8 @@
-"""Implements `shardwise export` for each format, and measures the size that quantizing saves and the quality lost."""
+"""Implements `shardwise export` for each format and `shardwise apply`, and measures what quantizing saves and costs."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,37 +11,117 @@ from orchestrator.checkpoint.manifest import Manifest, Origin
 from orchestrator.embeddings.builds import check_builds
 from orchestrator.errors import UserError
 from orchestrator.job.workload import table_specs
-from orchestrator.serving import quantize
+from orchestrator.serving import portable, quantize
 from orchestrator.serving.export import export, with_checkpoint, write_export
 from orchestrator.serving.export_folder import staged_export
-from orchestrator.serving.stored_code import check_visible_source
+from orchestrator.serving.stored_code import check_visible_source, code_notice
 from orchestrator.store import FolderStore, Store
+
+_FORMATS = ("safetensors", "dcp", *portable.FORMATS)
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options of `shardwise export` that say what to write."""
+
+    precision: str | None = None
+    #: The data on which to measure what quantizing costs.
+    data: str | None = None
+    file_format: str = "safetensors"
+    #: The earlier export, if only an update is wanted.
+    since: str | None = None
+    graph_table_bytes: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.precision not in (None, *quantize.BITS) or self.file_format not in _FORMATS:
+            raise UserError(f"An export is quantized to int8 or int4, and its format is one of {', '.join(_FORMATS)}.")
+        if self.since and (self.data or self.file_format != "safetensors"):
+            raise UserError("An update is for an ordinary export, and is not evaluated. Leave out --format and --eval.")
+        if self.data and not self.precision:
+            raise UserError("--eval measures what --quantize costs. Give both, or use `shardwise eval`.")
+        if self.precision and self.file_format == "dcp":
+            raise UserError("--quantize does not go with the format dcp. Leave out --format.")
+        size = self.graph_table_bytes
+        if size is not None and self.file_format not in portable.FORMATS:
+            raise UserError("--graph-tables is for the formats onnx and pt2. Choose one of them, or leave it out.")
+        if size is not None and (type(size) is not int or size < 0):
+            raise UserError(f"--graph-tables is a number of bytes, such as 2**30, and not {size!r:.60}.")
 
 
 def run_export(
-    store: Store,
-    folder: Path,
-    choice: Choice,
-    precision: str | None,
-    data: str | None,
-    file_format: str,
-    warn: Callable[[str], None],
+    store: Store, folder: Path, choice: Choice, options: Options, warn: Callable[[str], None]
 ) -> dict[str, Any]:
-    """Writes the export. Returns its `step` and `bytes`, and for a quantized one also what quantizing changed."""
-    if precision not in (None, *quantize.BITS) or file_format not in ("safetensors", "dcp"):
-        raise UserError("An export is quantized to int8 or int4, and its format is safetensors or dcp.")
-    if data and not precision:
-        raise UserError("--eval measures what --quantize costs. Give both, or use `shardwise eval`.")
-    if precision and file_format == "dcp":
-        raise UserError("--quantize goes only with safetensors. Leave out --format.")
-    if precision:
-        manifest, cost = _export_quantized(store, folder, choice, quantize.BITS[precision], data, warn)
+    """Writes the export. Returns its `step` and `bytes`, and what has been measured on the way."""
+    if options.since:
+        manifest, measured = _export_update(store, folder, choice, options.since, options.precision, warn)
+    elif options.file_format in portable.FORMATS:
+        manifest, measured = _export_graphs(store, folder, choice, options, warn)
+    elif options.precision:
+        manifest, measured = _export_quantized(store, folder, choice, options.precision, options.data, warn)
     else:
-        manifest = export(store, folder, choice, warn, finish=_as_dcp if file_format == "dcp" else lambda _: None)
-        cost = {}
+        finish = _as_dcp if options.file_format == "dcp" else lambda _: None
+        manifest, measured = export(store, folder, choice, warn, finish), {}
     if choice == NEWEST and manifest.eval_state and manifest.eval_state.best_step != manifest.step:
         warn(f"This is the newest checkpoint. Step {manifest.eval_state.best_step:,} was evaluated better: use --best.")
-    return {"step": manifest.step, "bytes": _size_bytes(folder)} | cost
+    return {"step": manifest.step, "bytes": _size_bytes(folder)} | measured
+
+
+def run_apply(export_location: str, update_location: str, folder: Path) -> dict[str, Any]:
+    """Writes the export that an update leads to. Returns its `step` and `bytes`."""
+    from orchestrator.serving.export_reader import ExportReader
+    from orchestrator.serving.updates.apply import Update
+
+    step = Update(update_location, ExportReader(export_location)).write(folder).step
+    return {"step": step, "bytes": _size_bytes(folder)}
+
+
+def _export_update(
+    store: Store, folder: Path, choice: Choice, since: str, precision: str | None, warn: Callable[[str], None]
+) -> tuple[Manifest, dict[str, Any]]:
+    from orchestrator.serving.export_reader import ExportReader
+    from orchestrator.serving.updates.write import UpdateWriter
+
+    base = ExportReader(since)
+    if base.store.location == str(folder.resolve()):
+        raise UserError(f"The update would replace {since}, which it is for. Give a new or empty folder to -o.")
+    if precision and quantize.BITS[precision] != base.bits:
+        form = f"in int{base.bits}" if base.bits else "not quantized"
+        raise UserError(f"{since} is {form}, and an update has the form of its export. Leave out --quantize.")
+    if base.bits:
+        check_builds("cpu")
+    measured = {"base_step": base.step}
+
+    def write(manifest: Manifest) -> None:
+        for left in staged.iterdir():  # from a newer checkpoint that has turned out to be damaged
+            left.unlink()
+        writer = UpdateWriter(base, manifest, staged)
+        write_export(store, manifest, writer, base.bits)
+        measured["changed_rows"] = writer.changed_rows
+
+    with staged_export(folder) as staged:
+        return with_checkpoint(store, choice, warn, write), measured
+
+
+def _export_graphs(
+    store: Store, folder: Path, choice: Choice, options: Options, warn: Callable[[str], None]
+) -> tuple[Manifest, dict[str, Any]]:
+    from orchestrator.serving.portable import convert, formats
+
+    formats.prepare(options.file_format)
+    with staged_export(folder) as staged:
+        ordinary = staged.with_name("ordinary")
+        measured: dict[str, Any] = {}
+        if options.precision:
+            manifest, measured = _export_quantized(store, ordinary, choice, options.precision, options.data, warn)
+            del measured["unquantized_bytes"]
+        else:
+            manifest = export(store, ordinary, choice, warn)
+        check_visible_source(store, manifest.origin)
+        if notice := code_notice(store.location, manifest.origin.job, manifest.origin.model_source is not None):
+            warn(notice)
+        table_bytes = portable.DEFAULT_TABLE_BYTES if options.graph_table_bytes is None else options.graph_table_bytes
+        difference = convert.write_graphs(ordinary, staged, options.file_format, table_bytes, warn)
+    return manifest, measured | {"largest_difference": difference}
 
 
 def _as_dcp(folder: Path) -> None:
@@ -54,12 +135,13 @@ def _size_bytes(folder: Path) -> int:
 
 
 def _export_quantized(
-    store: Store, folder: Path, choice: Choice, bits: int, data: str | None, warn: Callable[[str], None]
+    store: Store, folder: Path, choice: Choice, precision: str, data: str | None, warn: Callable[[str], None]
 ) -> tuple[Manifest, dict[str, Any]]:
     """Returns the manifest, and the size and metrics with and without quantizing, which a temporary copy provides."""
     from orchestrator.serving.temporary_export import scratch_store
 
     check_builds("cpu")
+    bits = quantize.BITS[precision]
     with ExitStack() as stack:
         unquantized: FolderStore | None = None
 

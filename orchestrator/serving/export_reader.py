@@ -1,28 +1,26 @@
 """Reads an export's files. Opening an export does not import torch, and runs none of the export's code."""
 
+import copy
+import hashlib
 import json
-import os
-import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numba
 import numpy as np
 import pyarrow as pa
-from numba import types
+import xxhash
 
 from orchestrator.data.layout import Layout
-from orchestrator.data.records import read_at
-from orchestrator.data.vocabulary import Vocabulary, VocabularyFile
+from orchestrator.data.vocabulary import Vocabulary, VocabularyFile, mapped_file
 from orchestrator.errors import UserError
 from orchestrator.job.load import validated
 from orchestrator.job.model_code import MODEL_FILE, ModelCode, stored_name
 from orchestrator.job.schema import Job, with_stored_version
-from orchestrator.serving import quantize
-from orchestrator.serving.export import VERSION
+from orchestrator.serving.export import DENSE, VERSION, stored_form
 from orchestrator.serving.export_folder import DESCRIPTION
 from orchestrator.serving.trained_rows import bitmap_bytes
+from orchestrator.serving.weights import TableFile, Weights, wrong_size
 from orchestrator.store import open_store, read_optional
 from orchestrator.tasks.retrieval.catalogue import Catalogue, ListedCatalogue
 
@@ -35,6 +33,12 @@ class ExportReader:
         self.store = open_store(location)
         try:
             described = self._read_description(location) if planned is None else planned
+            if "update" in described:
+                raise UserError(f"{location} is an update. Apply it to the export that it was made for.")
+            if "graphs" in described:
+                raise UserError(f"{location} is for other runtimes. Export the run without --format.")
+            #: The content of `shardwise.json`.
+            self.described: dict[str, Any] = described
             self.step = described["step"]
             self.bits = described["bits"]
             self.statistics = described["statistics"]
@@ -53,6 +57,8 @@ class ExportReader:
             raise UserError(f"{location}/{DESCRIPTION} is damaged. Export the run again.") from None
         vocabularies = {name: Vocabulary(self.store.location, ((VocabularyFile(key),),)) for name, key in ids.items()}
         self.layout = Layout.of(self.job, vocabularies)
+        self._contents: dict[str, pa.Buffer] = {}
+        self._listed_catalogue: Catalogue | None = None
 
     def _read_description(self, location: str) -> Any:
         if (text := read_optional(self.store, DESCRIPTION)) is None:
@@ -63,7 +69,7 @@ class ExportReader:
         return described
 
     def _check_files(self, location: str, files: Sequence[str]) -> None:
-        if "dense.safetensors" not in files:
+        if DENSE not in files:
             raise UserError(f"{location} is for torch.distributed.checkpoint. Export the run without --format.")
         if missing := sorted(set(files) - self.store.list("", deep=False).keys()):
             raise UserError(f"{location} lacks {missing[0]}. Copy the whole folder, or export the run again.")
@@ -79,76 +85,60 @@ class ExportReader:
 
     def catalogue(self) -> Catalogue:
         if self._catalogue_file:
-            return ListedCatalogue.open(self.job.task.item_column, self.store, VocabularyFile(self._catalogue_file))
+            if self._listed_catalogue is None:
+                file = VocabularyFile(self._catalogue_file)
+                self._listed_catalogue = ListedCatalogue.open(self.job.task.item_column, self.store, file)
+            return self._listed_catalogue
         vocabulary = self.vocabulary(self.job.item_table)
         return Catalogue.of_table(self.job, None if vocabulary is None else len(vocabulary))
 
+    def content(self, name: str) -> pa.Buffer:
+        """One file, which is mapped and not read. It stays the same from the first call on, even if it is replaced."""
+        if name not in self._contents:
+            self._contents[name] = mapped_file(self.store, VocabularyFile(name))
+        return self._contents[name]
+
+    def open_all_but_tables(self) -> None:
+        for name in set(self.described["files"]) - set(self._files.values()):
+            self.content(name)
+
     def trained_rows(self) -> dict[str, np.ndarray]:
-        """Returns the bitmap of trained rows for each table that has one. The files are mapped, not read."""
-        bitmaps = {}
-        for table, key in self._bitmaps.items():
-            path = self.store.local_path(key)
-            if path.stat().st_size != bitmap_bytes(self.job.rows_of(table)):
-                raise _wrong_size(path)
-            with pa.memory_map(str(path)) as file:  # Unlike numpy's map, this one keeps no descriptor open.
-                bitmaps[table] = np.frombuffer(file.read_buffer(), np.uint8)
+        """Returns the bitmap of trained rows for each table that has one."""
+        bitmaps = {table: np.frombuffer(self.content(key), np.uint8) for table, key in self._bitmaps.items()}
+        for table, bitmap in bitmaps.items():
+            if len(bitmap) != bitmap_bytes(self.job.rows_of(table)):
+                raise wrong_size(self.store.local_path(self._bitmaps[table]))
         return bitmaps
 
-    def weights(self, table: str) -> "Weights":
-        dim = self.job.dim_of(table)
-        if self.bits:
-            dtype = "uint8"
-            width = quantize.row_bytes(dim, self.bits)
-        else:
-            dtype = "float16" if self.job.precision_of(table) == "fp16" else "float32"
-            width = dim
-        shape = self.job.rows_of(table), width
-        return Weights(self.store.local_path(self._files[table]), shape, np.dtype(dtype), dim, self.bits)
+    def table_file(self, table: str) -> TableFile:
+        dtype, shape = stored_form(self.job, table, self.bits)
+        return TableFile(self.store.local_path(self._files[table]), shape, np.dtype(dtype))
+
+    def weights(self, memory_bytes: float = 0) -> dict[str, Weights]:
+        """Opens all tables, and loads the smallest into memory, up to `memory_bytes` in total."""
+        files = {name: self.table_file(name) for name in self.job.tables}
+        for file in sorted(files.values(), key=lambda file: file.size_bytes):
+            memory_bytes -= file.size_bytes
+            if memory_bytes >= 0:
+                file.load_into_memory()
+        return {name: Weights(file, self.job.dim_of(name), self.bits) for name, file in files.items()}
+
+    def checksums(self) -> dict[str, str]:
+        """The checksum of each file, which together identify the model. An older export's are computed."""
+        if "checksums" in self.described:
+            return self.described["checksums"]
+        if self._read_description(self.store.location) != self.described:
+            raise UserError(f"{self.store.location} has been replaced since it was loaded. Load it again.")
+        return {name: checksum_of(self.store.local_path(name)) for name in self.described["files"]}
+
+    def at_step(self, step: int, vocabularies: Mapping[str, Vocabulary]) -> "ExportReader":
+        """The same job, code and catalogue, with the ids of another step of the run."""
+        reader = copy.copy(self)
+        reader.step = step
+        reader.layout = Layout.of(self.job, vocabularies)
+        return reader
 
 
-class Weights:
-    """One table's file. Rows are read on demand and take no memory here, unless `load_into_memory` is called."""
-
-    def __init__(self, path: Path, shape: tuple[int, int], dtype: np.dtype, dim: int, bits: int | None) -> None:
-        self._shape = shape
-        self._dtype = dtype
-        self._dim = dim
-        self._bits = bits
-        # The file stays open, so this object keeps reading the same weights even if a new export replaces it.
-        self._descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
-        self._start = 8 + int.from_bytes(os.pread(self._descriptor, 8, 0), "little")
-        self.size_bytes = shape[0] * shape[1] * dtype.itemsize
-        if os.fstat(self._descriptor).st_size != self._start + self.size_bytes:
-            raise _wrong_size(path)
-        self._in_memory: np.ndarray | None = None
-
-    def mapped(self) -> np.ndarray:
-        return np.memmap(f"/proc/self/fd/{self._descriptor}", self._dtype, "c", self._start, self._shape)
-
-    def load_into_memory(self) -> None:
-        self._in_memory = self._read(np.arange(self._shape[0]))
-
-    def rows(self, numbers: np.ndarray) -> np.ndarray:
-        """Returns the rows with these numbers as float32."""
-        stored = self._read(numbers) if self._in_memory is None else self._in_memory[numbers]
-        return quantize.restored(stored, self._dim, self._bits) if self._bits else stored.astype(np.float32, copy=False)
-
-    def _read(self, numbers: np.ndarray) -> np.ndarray:
-        stored = np.empty((len(numbers), self._shape[1]), self._dtype)
-        _read_rows(self._descriptor, self._start, numbers, stored.view(np.uint8))
-        return stored
-
-
-def _wrong_size(path: Path) -> UserError:
-    return UserError(f"{path} is damaged: it has the wrong size. Copy it again, or export the run again.")
-
-
-@numba.njit(types.void(types.intc, types.int64, types.int64[::1], types.uint8[:, ::1]), cache=True, nogil=True)
-def _read_rows(descriptor: int, start: int, numbers: np.ndarray, rows: np.ndarray) -> None:
-    """Reads the rows with these numbers into `rows`, with one read for each run of consecutive numbers."""
-    first = 0
-    for place in range(1, len(numbers) + 1):
-        if place == len(numbers) or numbers[place] != numbers[place - 1] + 1:
-            read_at(descriptor, rows[first:place], start + numbers[first] * rows.shape[1])
-            first = place
+def checksum_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import json
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,8 +15,10 @@ from orchestrator.data.batches import Batch
 from orchestrator.embeddings.builds import check_builds
 from orchestrator.errors import UserError
 from orchestrator.job.schema import Job
+from orchestrator.serving.export import as_json
 from orchestrator.serving.export_folder import DESCRIPTION
-from orchestrator.serving.export_reader import ExportReader, Weights
+from orchestrator.serving.export_reader import ExportReader
+from orchestrator.serving.weights import Weights
 from planner.plan import Rows
 
 _CHUNK_ROWS = 2**16
@@ -145,11 +146,11 @@ def to_distributed_checkpoint(folder: Path) -> None:
     import torch.distributed.checkpoint as dcp
 
     reader = ExportReader(str(folder))
-    state = {f"tables.{name}.weight": torch.from_numpy(reader.weights(name).mapped()) for name in reader.job.tables}
+    state = {f"tables.{name}.weight": torch.from_numpy(reader.table_file(name).mapped()) for name in reader.job.tables}
     with warnings.catch_warnings(action="ignore"):  # torch warns that there is no process group.
         dcp.save(state | safetensors.torch.load_file(folder / "dense.safetensors"), checkpoint_id=folder, no_dist=True)
     for file in folder.glob("*.safetensors"):
         file.unlink()
     files = sorted(path.name for path in folder.iterdir() if path.name != DESCRIPTION)
-    described = json.loads((folder / DESCRIPTION).read_text()) | {"files": files}
-    (folder / DESCRIPTION).write_text(json.dumps(described, indent=2))
+    described = {key: value for key, value in reader.described.items() if key != "checksums"}
+    (folder / DESCRIPTION).write_bytes(as_json(described | {"files": files}))

@@ -18,7 +18,7 @@ from orchestrator.job.schema import Job
 from orchestrator.serving.sides import Side, catalogue_layout, check_has_raw_ids, item_column_names, side_layout
 
 if TYPE_CHECKING:
-    from orchestrator.serving.model import Model
+    from orchestrator.serving.scorer import Scorer
 
 #: Finds the files at a path, which must have the columns of a layout.
 Find = Callable[[str, Layout], Sources]
@@ -32,7 +32,7 @@ class Output(Protocol):
     def find_inputs(self, job: Job, layout: Layout, data: str, find: Find, find_other: Find) -> Sources:
         """`find` is for the rows at `data`, and `find_other` for any further files."""
 
-    def columns(self, model: "Model", layout: Layout, floats: np.ndarray, bags: Sequence[Bags]) -> Sequence[pa.Array]:
+    def columns(self, model: "Scorer", layout: Layout, floats: np.ndarray, bags: Sequence[Bags]) -> Sequence[pa.Array]:
         """Returns a column for each of `names`."""
 
 
@@ -44,7 +44,7 @@ class Predictions:
     def find_inputs(self, job: Job, layout: Layout, data: str, find: Find, find_other: Find) -> Sources:
         return find(data, layout.without_labels())
 
-    def columns(self, model: "Model", layout: Layout, floats: np.ndarray, bags: Sequence[Bags]) -> Sequence[pa.Array]:
+    def columns(self, model: "Scorer", layout: Layout, floats: np.ndarray, bags: Sequence[Bags]) -> Sequence[pa.Array]:
         values = model.predictions(floats, bags)
         by_label = [_as_column(values[:, own]) for own in model.job.data.output_slices or [slice(1)]]
         return [by_label[0], *by_label] if len(by_label) > 1 else by_label
@@ -70,12 +70,12 @@ class Recommendations:
     def find_inputs(self, job: Job, layout: Layout, data: str, find: Find, find_other: Find) -> Sources:
         queries = side_layout(job, layout, "query")
         if path := self.catalogue:
-            self._items = find_other(path, catalogue_layout(job, layout, partial(_has_columns, find_other, path)))
+            self._items = find_catalogue(job, layout, path, find_other)
         else:
             check_has_raw_ids(job)
         return find(data, queries)
 
-    def columns(self, model: "Model", layout: Layout, floats: np.ndarray, bags: Sequence[Bags]) -> Sequence[pa.Array]:
+    def columns(self, model: "Scorer", layout: Layout, floats: np.ndarray, bags: Sequence[Bags]) -> Sequence[pa.Array]:
         if (items := self._items) and model.retriever.has_own_catalogue:
             pieces = read_pieces(sum(items.stripes, ()), items.layout.columns)
             model.retriever.use_catalogue(items.layout, pieces, Skipped(0, way_out=""))
@@ -92,12 +92,16 @@ class Vectors:
     def find_inputs(self, job: Job, layout: Layout, data: str, find: Find, find_other: Find) -> Sources:
         return _by_any_name(job, lambda name: find(data, side_layout(job, layout, self.side, name)))
 
-    def columns(self, model: "Model", layout: Layout, floats: np.ndarray, bags: Sequence[Bags]) -> Sequence[pa.Array]:
+    def columns(self, model: "Scorer", layout: Layout, floats: np.ndarray, bags: Sequence[Bags]) -> Sequence[pa.Array]:
         return [as_vector_column(model.retriever.vectors(self.side, layout, floats, bags))]
 
 
 def as_vector_column(vectors: np.ndarray) -> pa.Array:
     return pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
+
+
+def find_catalogue(job: Job, layout: Layout, path: str, find: Find) -> Sources:
+    return find(path, catalogue_layout(job, layout, partial(_has_columns, find, path)))
 
 
 def _has_columns(find: Find, path: str, layout: Layout) -> bool:

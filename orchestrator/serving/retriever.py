@@ -1,6 +1,6 @@
 """Runs an exported model of a task that finds items on decoded rows: vectors, recommendations and metrics."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -79,24 +79,29 @@ class Retriever:
         if isinstance(k, bool) or not isinstance(k, int | np.integer) or k < 1:
             raise UserError(f"k is the number of items for each row, which is at least 1, and not {k!r:.60}.")
         ids = self._raw_ids()
-        if self._by_rank is None:
-            self._by_rank = np.argsort(self._catalogue.ranks_at(np.arange(len(self._catalogue))))
         counts, keys = [np.zeros(1, np.int64)], [torch.empty(0, dtype=torch.int64)]
         for _, best in self._search(*as_queries(self._job, self._samples(layout, floats, bags)), k):
             is_item = best.keys > NO_ITEM
             counts.append(is_item.sum(dim=1).numpy())
             keys.append(best.keys[is_item])
         offsets, found = np.concatenate(counts).cumsum(), torch.cat(keys)
-        items = ids.take(self._by_rank[ranks_of(found).numpy()])
+        items = ids.take(self._positions_by_rank()[ranks_of(found).numpy()])
         scores = scores_of(found).numpy()
         return pa.LargeListArray.from_arrays(offsets, items), pa.LargeListArray.from_arrays(offsets, scores)
 
-    def scores_of_targets(self, layout: Layout, floats: np.ndarray, bags: Sequence[Bags]) -> np.ndarray:
-        """The score of each row's item, or of its sequence's last one. It is NaN if a row cannot be predicted from."""
+    def scores_of_targets(
+        self, layout: Layout, floats: np.ndarray, bags: Sequence[Bags], shared: Collection[str] = ()
+    ) -> np.ndarray:
+        """The score of each row's item, or of its sequence's last one. It is NaN if a row cannot be predicted from.
+
+        The `shared` columns are the same in all rows. If the whole query is, its vector is computed once.
+        """
         examples = examples_of(self._job, self._samples(layout, floats, bags))
         scores = np.full(floats.shape[1], np.nan)
         if examples.queries:
-            products = self._query_vectors(examples.queries) * self._item_vectors(examples.targets)
+            query_columns = {*self._job.query_columns, *self._job.data.dense} - {*self._job.task.item_features}
+            queries = examples.queries.take(np.arange(1)) if query_columns.issubset(shared) else examples.queries
+            products = self._query_vectors(queries) * self._item_vectors(examples.targets)
             scores[examples.kept] = products.sum(dim=1).numpy()
         return scores
 
@@ -109,6 +114,22 @@ class Retriever:
             keys = best.keys_of_targets(targets)
             ranks = best.count_above(keys).masked_fill(keys == NO_ITEM, MISS).numpy()
             metrics.add(ranks, self._catalogue, targets, best.seen_positions, best.seen_by)
+
+    def prepare(self) -> None:
+        """Computes now what the first `recommend` would keep for the later ones."""
+        if self.has_own_catalogue and self._job.tables[self._job.item_table].ids == "hash":
+            return
+        self._raw_ids()
+        self._positions_by_rank()
+        for chunk in chunks_of(self._catalogue):
+            self._vectors_of(chunk)
+            if chunk not in self._kept_vectors:
+                break
+
+    def _positions_by_rank(self) -> np.ndarray:
+        if self._by_rank is None:
+            self._by_rank = np.argsort(self._catalogue.ranks_at(np.arange(len(self._catalogue))))
+        return self._by_rank
 
     def _raw_ids(self) -> pa.Array:
         if self._ids is None:

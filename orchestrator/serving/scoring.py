@@ -41,7 +41,7 @@ from orchestrator.tasks.own_metrics import OwnMetrics, with_own_metrics
 from orchestrator.tasks.retrieval.metrics import RecallMetrics, warning_about_repeats
 
 if TYPE_CHECKING:
-    from orchestrator.serving.model import Model
+    from orchestrator.serving.scorer import Scorer
 
 _BAD_ROW_ADVICE = (
     "\n  If this file is written another way, `eval` and `predict` take --set data.text.KEY=VALUE and --set "
@@ -150,7 +150,7 @@ class Scoring:
 
     def write_all_items(self, output: Path) -> int:
         """Writes the raw id and the vector of each item in the model's catalogue, and returns their number."""
-        from orchestrator.serving.model import Model
+        from orchestrator.serving.scorer import Scorer
 
         def check(reader: ExportReader) -> None:
             check_finds_items(reader.job)
@@ -165,7 +165,7 @@ class Scoring:
             staged_file(output) as staged,
         ):
             parts: list[Path] = []
-            for ids, vectors in Model(reader.store.location, announce=False).retriever.all_items():
+            for ids, vectors in Scorer.of_export(reader.store.location).retriever.all_items():
                 parts.append(staged.with_name(f"part-{len(parts)}"))
                 pq.write_table(pa.table({"item": ids, "vector": as_vector_column(vectors)}), parts[-1])
             if not parts:
@@ -229,7 +229,7 @@ class _Stripe:
 
     spans: Sequence[Span]
     layout: Layout
-    model: "Model"
+    model: "Scorer"
     trained_rows: dict[str, np.ndarray]
     skipped: Skipped
     ids: IdCounts
@@ -239,11 +239,11 @@ _Work = Callable[[_Stripe], Any]
 
 
 @functools.lru_cache(1)
-def _load(export: _Export) -> "tuple[Model, dict[str, np.ndarray]]":
-    from orchestrator.serving.model import Model  # A process that only hands out tasks needs no torch.
+def _load(export: _Export) -> "tuple[Scorer, dict[str, np.ndarray]]":
+    from orchestrator.serving.scorer import Scorer  # A process that only hands out tasks needs no torch.
 
-    # The command has already said whose code it runs.
-    return Model(export.location, announce=False), ExportReader(export.location).trained_rows()
+    scorer = Scorer.of_export(export.location)
+    return scorer, scorer.reader.trained_rows()
 
 
 def _score_stripe(

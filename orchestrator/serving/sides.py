@@ -1,6 +1,6 @@
 """Which columns `recommend` and `embed` read: those of a query, or those of an item."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
@@ -43,8 +43,8 @@ def side_layout(job: Job, layout: Layout, side: Side, item_column: str | None = 
     id_columns = (with_new_items(one) if one.name in holding_items else one for one in layout.id_columns)
     layout = replace(layout, id_columns=tuple(id_columns))
     if side == "query":
-        return _only(layout, job.query_columns, set(job.data.dense) - set(features))
-    items = _only(layout, job.item_columns, features)
+        return layout.only(job.query_columns, set(job.data.dense) - set(features))
+    items = layout.only(job.item_columns, features)
     first, *others = items.id_columns
     first = replace(first, holds="item", source=item_column or first.source)
     return replace(items, id_columns=(first, *others), event_columns=())
@@ -53,18 +53,8 @@ def side_layout(job: Job, layout: Layout, side: Side, item_column: str | None = 
 def catalogue_layout(job: Job, layout: Layout, has_columns: Callable[[Layout], bool]) -> Layout:
     """A catalogue has all features of its items, or none. With none, a row may list several, as training data does."""
     options = [side_layout(job, layout, "item", name) for name in item_column_names(job)]
-    items = next((one for one in options if has_columns(_only(one, [job.task.item_column], ()))), options[0])
-    features = [_only(items, [name] if name in job.columns else [], [name]) for name in job.task.item_features]
+    items = next((one for one in options if has_columns(one.only([job.task.item_column], ()))), options[0])
+    features = [items.only([name] if name in job.columns else [], [name]) for name in job.task.item_features]
     if any(map(has_columns, features)):
         return items
-    return replace(_only(items, [], ()), id_columns=(replace(items.id_columns[0], holds="ids"),))
-
-
-def _only(layout: Layout, id_columns: list[str], dense: Collection[str]) -> Layout:
-    by_name = {column.name: column for column in layout.id_columns}
-    return replace(
-        layout.without_labels(),
-        id_columns=tuple(by_name[name] for name in id_columns),
-        dense=tuple(entry for entry in layout.dense if entry[0] in dense),
-        dense_widths=tuple(entry for entry in layout.dense_widths if entry[0] in dense),
-    )
+    return replace(items.only([], ()), id_columns=(replace(items.id_columns[0], holds="ids"),))

@@ -2,7 +2,7 @@
 
 `open_store` chooses the implementation: `folder.py` for a file system, or `objects.py` for object storage. The other
 modules deal with the clients of object stores (`remote.py`), with local files outside the run folder (`output.py`,
-`temporary.py`, `scratch.py`, `shared_copies.py`) and with retries (`retry.py`).
+`temporary.py`, `scratch.py`, `scratch_arrays.py`, `shared_copies.py`) and with retries (`retry.py`).
 """
 
 import re

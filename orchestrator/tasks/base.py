@@ -49,7 +49,7 @@ class Task(nn.Module):
         self._takes_lengths = "lengths" in parameters
         required = {name for name, one in parameters.items() if one.default is inspect.Parameter.empty}
         # A model asks for jagged sequences by requiring their offsets.
-        self._takes_offsets = "offsets" in required
+        self.takes_offsets = "offsets" in required
         self._takes_batch = "batch" in required.intersection(list(parameters)[2:])
         self._encodes_dense = "encoded" in parameters and callable(getattr(model, "encode_dense", None))
 
@@ -95,7 +95,7 @@ class Task(nn.Module):
         optional_inputs: dict[str, Any] = {}
         if self._takes_lengths:
             optional_inputs["lengths"] = batch.lengths
-        if self._takes_offsets:
+        if self.takes_offsets:
             optional_inputs["offsets"] = offsets
         if self._takes_batch:
             optional_inputs["batch"] = batch

@@ -36,12 +36,15 @@ class RankingTask(Task):
             from orchestrator.tasks import torchrec_call
 
             self.torchrec_call = torchrec_call.TorchRecCall(job, model)
-            self._takes_offsets = True
+            self.takes_offsets = True
             self._encodes_dense = False
 
     def forward(self, batch: TaskBatch, looked_up: Mapping[str, Tensor], encoded: Any = None) -> Forward:
-        embeddings, offsets = self._finish_pooling(batch, looked_up, self._takes_offsets)
-        batch = batch.with_embeddings(embeddings)
+        embeddings, offsets = self._finish_pooling(batch, looked_up, self.takes_offsets)
+        return self.call_model(batch.with_embeddings(embeddings), offsets, encoded)
+
+    def call_model(self, batch: TaskBatch, offsets: dict[str, Tensor], encoded: Any = None) -> Forward:
+        """`batch` has its embeddings, as the model takes them."""
         dense = batch.dense
         with self._calling_model(dense):
             outputs = self.torchrec_call(batch) if self.torchrec_call else self._call(dense, batch, offsets, encoded)

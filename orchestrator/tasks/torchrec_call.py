@@ -46,14 +46,15 @@ class TorchRecCall:
             pairs = zip(given, ids, strict=True)
             weights = torch.cat([torch.ones_like(own, dtype=torch.float) if one is None else one for one, own in pairs])
         lengths = torch.cat([batch.lengths[name] for name in self._features])
+        counts = [own.shape[0] for own in ids]  # unlike `len`, a shape stays variable in an exported graph
         return KeyedJaggedTensor(
-            self._features, torch.cat(ids), weights, lengths, stride=len(batch), length_per_key=list(map(len, ids))
+            self._features, torch.cat(ids), weights, lengths, stride=batch.dense.shape[0], length_per_key=counts
         )
 
     def __call__(self, batch: TaskBatch) -> Any:
         """Returns what the model does, except that a loss and the logits beside it come as a dict."""
         features = self.features(batch)
-        labels = batch.dense.new_zeros(len(batch), self._labels) if batch.labels is None else batch.labels
+        labels = batch.dense.new_zeros(batch.dense.shape[0], self._labels) if batch.labels is None else batch.labels
         arguments: tuple[Any, ...] = (batch.dense, features, labels.squeeze(1))
         if self._arguments == 1:
             names = ("dense_features", "sparse_features", "labels", "float_features", "idlist_features", "label")

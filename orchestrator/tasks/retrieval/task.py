@@ -72,12 +72,14 @@ class RetrievalTask(Task):
         return self._encode_queries(batch, looked_up)[0]
 
     def item_vectors(self, batch: TaskBatch, looked_up: Mapping[str, Tensor]) -> Tensor:
-        dense, embeddings = self._item_inputs(batch, looked_up)
+        return self.call_item_tower(*self._item_inputs(batch, looked_up))
+
+    def call_item_tower(self, dense: Tensor, embeddings: dict[str, Tensor]) -> Tensor:
         if not self._encode_item:
-            return self._normalized(embeddings[self._item_columns[0]])
+            return self.normalized(embeddings[self._item_columns[0]])
         with self._calling_model(dense):
             vectors = self.dense.encode_item(dense, embeddings)  # type: ignore[operator]
-        return self._normalized(_checked(vectors, "encode_item", len(dense), "items"))
+        return self.normalized(_checked(vectors, "encode_item", len(dense), "items"))
 
     def _item_inputs(self, batch: TaskBatch, looked_up: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
         items = batch.first(len(_contents_of(batch).item_rows))
@@ -88,17 +90,21 @@ class RetrievalTask(Task):
         """Returns a vector for each target, and the queries' part of the microbatch."""
         queries = batch.first(_contents_of(batch).queries)
         own = queries.cut(looked_up, self._query_columns)
-        embeddings, offsets = self._finish_pooling(queries, own, self._takes_offsets)
+        embeddings, offsets = self._finish_pooling(queries, own, self.takes_offsets)
         queries = queries.with_embeddings(embeddings)
         dense = queries.tensor(queries.arrays.dense[:, self._query_dense_places])
+        returned = self.call_query_tower(dense, queries, offsets)
+        return self.normalized(self._by_target(returned, queries, own)), queries
+
+    def call_query_tower(self, dense: Tensor, queries: TaskBatch, offsets: dict[str, Tensor]) -> Any:
+        """Returns what the model does, which has been neither checked nor normalized."""
         with self._calling_model(dense):
-            returned = self._call(dense, queries, offsets, Task.encode_dense(self, dense))
-        return self._normalized(self._by_target(returned, queries, own)), queries
+            return self._call(dense, queries, offsets, Task.encode_dense(self, dense))
 
     def _by_target(self, returned: object, queries: TaskBatch, looked_up: Mapping[str, Tensor]) -> Tensor:
         return _checked(returned, "The model", len(queries), "batch")
 
-    def _normalized(self, vectors: Tensor) -> Tensor:
+    def normalized(self, vectors: Tensor) -> Tensor:
         vectors = vectors.float()
         return nn.functional.normalize(vectors, dim=1) if self._job.task.similarity == "cosine" else vectors
 

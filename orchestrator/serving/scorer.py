@@ -1,0 +1,167 @@
+"""Runs one step of a trained model on decoded rows. It needs torch, but neither Ray nor TorchRec."""
+
+import random
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
+
+import numba
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from orchestrator.data import groups
+from orchestrator.data.bags import Bags
+from orchestrator.data.batches import Batch, as_batch
+from orchestrator.data.layout import Layout
+from orchestrator.data.vocabulary import Vocabulary
+from orchestrator.errors import UserError
+from orchestrator.models.build import Factory, build_model, model_class
+from orchestrator.models.products import speed_up
+from orchestrator.serving.export import DENSE
+from orchestrator.serving.export_reader import ExportReader
+from orchestrator.serving.retriever import Retriever
+from orchestrator.serving.sides import check_finds_items
+from orchestrator.serving.weights import Weights
+from orchestrator.tasks.batch import TaskBatch
+from orchestrator.tasks.build import build_task
+from orchestrator.tasks.metrics import predictions_of
+from orchestrator.tasks.own_metrics import OwnMetrics
+from orchestrator.tasks.ranking import RankingTask
+from orchestrator.tasks.retrieval.task import RetrievalTask
+
+DEFAULT_MEMORY_BYTES = 2**28
+_BATCH = 2048
+
+
+class Scorer:
+    """Its weights never change. A newer step gets a new one, which may share the tables' files with this one."""
+
+    def __init__(
+        self,
+        reader: ExportReader,
+        weights: Mapping[str, Weights],
+        dense: bytes | None = None,
+        factory: Factory | None = None,
+    ) -> None:
+        """The `dense` weights and the model's `factory` are by default those of the reader's files."""
+        self.reader = reader
+        self.job = reader.job
+        self.weights = weights
+        with _preserve_random_state():
+            self.factory = factory or model_class(self.job, reader.model_code())
+            self.task = build_task(self.job, build_model(self.job, self.factory))
+        try:
+            self.task.load_state_dict(safetensors.torch.load(dense or reader.store.get(DENSE)))
+        except (RuntimeError, safetensors.SafetensorError) as error:
+            raise UserError(f"{reader.store.location}/{DENSE} does not suit the model's code.\n{error}") from None
+        speed_up(self.task.eval())
+        #: The layout of the model's inputs.
+        self.layout = reader.layout.without_labels()
+        for column in self.layout.id_columns:
+            if isinstance(column.vocabulary, Vocabulary):  # Open it now, before its files can be replaced.
+                column.vocabulary.open()
+        self._retriever = Retriever(reader, self.task, self._look_up) if isinstance(self.task, RetrievalTask) else None
+
+    @staticmethod
+    def of_export(location: str) -> "Scorer":
+        reader = ExportReader(location)
+        return Scorer(reader, reader.weights(DEFAULT_MEMORY_BYTES))
+
+    @property
+    def retriever(self) -> Retriever:
+        check_finds_items(self.job)
+        assert self._retriever is not None
+        return self._retriever
+
+    def predictions(self, floats: np.ndarray, bags: Sequence[Bags], shared: Collection[str] = ()) -> np.ndarray:
+        """Returns the predictions with the shape [rows, outputs]. The `shared` columns are the same in all rows."""
+        if self._retriever:
+            return self._retriever.scores_of_targets(self.layout, floats, bags, shared)[:, None]
+        parts = [self.logits(batch, shared=shared) for batch in self.batches(self.layout, floats, bags)]
+        logits = np.concatenate([np.empty((0, self.job.data.outputs), np.float32), *parts])
+        return predictions_of(self.job.data, logits)
+
+    def batches(self, layout: Layout, floats: np.ndarray, bags: Sequence[Bags], size: int = _BATCH) -> Iterator[Batch]:
+        """Splits decoded rows into batches. `floats` is [columns, rows], and `bags` has each id column's ids.
+
+        If the layout has groups, none of them is divided.
+        """
+        cuts = [*range(0, floats.shape[1], size), floats.shape[1]]
+        if layout.group:
+            bounds = groups.Runs.of(groups.hashes_in(floats, layout)).bounds
+            cuts = np.unique(bounds[bounds.searchsorted(cuts)]).tolist()
+        for start, stop in pairwise(cuts):
+            offsets = np.array([column.offsets[start : stop + 1] for column in bags])
+            spans = list(zip(bags, map(slice, offsets[:, 0].tolist(), offsets[:, -1].tolist()), strict=True))
+            id_weights = [column.weights[span] for column, span in spans if column.weights is not None]
+            yield as_batch(
+                layout,
+                self.job.data,
+                self.reader.statistics,
+                floats[:, start:stop].T,
+                (offsets[:, 1:] - offsets[:, :-1]).astype(np.int32),
+                np.concatenate([column.rows[span] for column, span in spans], dtype=np.int64),
+                np.concatenate([np.empty(0, np.float32), *id_weights]),
+                np.array([stop - start]),
+            )
+
+    @torch.no_grad()
+    def logits(self, batch: Batch, own_metrics: OwnMetrics | None = None, shared: Collection[str] = ()) -> np.ndarray:
+        """Runs a ranking model. Adds to any `own_metrics`."""
+        assert isinstance(self.task, RankingTask)
+        forward = self.task(TaskBatch(self.job, batch), self._look_up(batch, shared))
+        if own_metrics is not None:
+            own_metrics.add(self.task.metric_values(forward))
+        return forward.logits.numpy()
+
+    def _look_up(self, batch: Batch, shared: Collection[str] = ()) -> dict[str, Tensor]:
+        """Returns each bag's sum, or each id's row where positions matter.
+
+        The `shared` columns are looked up for the first sample, and copied to the others.
+        """
+        looked_up = {}
+        ids_at = 0
+        weights_at = 0
+        samples = batch.lengths.shape[1]
+        counts = batch.lengths.sum(axis=1).tolist()
+        have_one_id = (batch.lengths == 1).all(axis=1).tolist()
+        for number, (name, column) in enumerate(self.job.columns.items()):
+            copies = samples if name in shared else 1
+            count = counts[number] // copies
+            values = self.weights[column.table].rows(batch.ids[ids_at : ids_at + count])
+            ids_at += counts[number]
+            if column.weights:
+                values *= batch.id_weights[weights_at : weights_at + count, None]
+                weights_at += counts[number]
+            if not (have_one_id[number] or column.positional):
+                values = _sums(values, batch.lengths[number, : samples // copies])
+            looked_up[name] = torch.from_numpy(np.tile(values, (copies, 1)) if copies > 1 else values)
+        return looked_up
+
+
+@numba.njit("f4[:, ::1](f4[:, :], i4[:])", cache=True, nogil=True)
+def _sums(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The sum of each bag. `values` has the rows of one bag after those of another."""
+    sums = np.zeros((len(lengths), values.shape[1]), np.float32)
+    first = 0
+    for bag, length in enumerate(lengths):
+        for row in range(first, first + length):
+            for column in range(values.shape[1]):
+                sums[bag, column] += values[row, column]
+        first += length
+    return sums
+
+
+@contextmanager
+def _preserve_random_state() -> Iterator[None]:
+    """Restores the caller's random number generators, which building a model reseeds."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
