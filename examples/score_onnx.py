@@ -28,6 +28,7 @@ class Model:
         self.folder = Path(folder)
         described = json.loads((self.folder / "shardwise.json").read_text())
         self.graphs, self.tables = described["graphs"], described["tables"]
+        self.missing_ids = {"", *described["missing_ids"]}
         self.sessions = {name: self.open(self.folder / graph["file"]) for name, graph in self.graphs.items()}
         self.known_ids = {
             name: self._ids(one["vocabulary"]) for name, one in self.tables.items() if "vocabulary" in one
@@ -65,14 +66,14 @@ class Model:
             gaps = [min(math.frexp(1 + gap)[1], table["rows"] - 1) for gap in np.diff(values)]
             bag = [(number, 1.0) for number in [0, *gaps][: len(values)]]
         else:
-            pairs = zip(values, weights, strict=False)
-            bag = [(self._row_of(one, column["table"]), weight) for one, weight in pairs if one not in (None, "")]
+            pairs = [(str(one), weight) for one, weight in zip(values, weights, strict=False) if one is not None]
+            bag = [(self._row_of(one, column["table"]), weight) for one, weight in pairs if one not in self.missing_ids]
         return bag[-(column["max_length"] or 0) :]
 
-    def _row_of(self, raw_id: int | str, table: str) -> int:
+    def _row_of(self, raw_id: str, table: str) -> int:
         if self.tables[table]["ids"] == "hash":
-            return xxhash.xxh64_intdigest(str(raw_id).encode()) % self.tables[table]["rows"]
-        return self.known_ids[table].get(str(raw_id), 0) if table in self.known_ids else int(raw_id)
+            return xxhash.xxh64_intdigest(raw_id.encode()) % self.tables[table]["rows"]
+        return self.known_ids[table].get(raw_id, 0) if table in self.known_ids else int(raw_id)
 
     def _ids(self, file: str) -> dict[str, int]:
         entries = pa.ipc.open_file(self.folder / file).read_all()

@@ -150,10 +150,10 @@ def serving_app(
     limits = Limits(max_body_bytes, max_rows, max_requests)
     if token is not None and not (isinstance(token, str) and re.fullmatch(r"[!-~]+", token)):
         raise UserError("A token is text of at least one character, in ASCII and without spaces.")
-    from orchestrator.serving.model import check_threads
     from orchestrator.serving.server.app import build_app
     from orchestrator.serving.server.preparing import Preparer
     from orchestrator.serving.server.source import open_source
+    from orchestrator.serving.threads import check_threads
 
     check_threads(threads)
     prepare = Preparer(None if catalogue is None else _path_text(catalogue), threads)

@@ -111,9 +111,9 @@ def test_every_flag_in_a_message_has_a_python_name():
     from orchestrator.argument_names import translated
 
     files = [file for package in ("orchestrator", "planner") for file in (ROOT / package).rglob("*.py")]
-    # Python has no function for the check or for the spot watcher.
+    # Python has no function for the check, for the spot watcher or for the server's socket.
     files = [file for file in files if file.parent.name not in ("cli", "check")]
-    files = [file for file in files if file.name not in ("argument_names.py", "spot_notice.py")]
+    files = [file for file in files if file.name not in ("argument_names.py", "spot_notice.py", "listen.py")]
     messages = [message for file in files for message in messages_in(file) if FLAG.search(message)]
     assert len(messages) > 20
     # These are lines of the plan, which is the same in Python as in `plan --json`.

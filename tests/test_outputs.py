@@ -12,10 +12,11 @@ from typer.testing import CliRunner
 
 import shardwise
 from orchestrator import cli
+from orchestrator.checkpoint.scan import WeightScan
 from orchestrator.cluster import connection
 from orchestrator.data import vectors
 from orchestrator.parallel import run_locally
-from orchestrator.serving import export, scoring
+from orchestrator.serving import scoring
 from orchestrator.store import FolderStore, open_store
 from shardwise import UserError
 from tests.support.runs import ROOT
@@ -31,7 +32,7 @@ COMMANDS = {
     "rows save": lambda: shardwise.RowStore("run").save("user", "out.parquet"),
 }
 #: Calls during which a command has temporary files.
-WRITING_A_TABLE = (export, "read_range")
+WRITING_A_TABLE = (WeightScan, "read")
 SCORING = (scoring.IdCounts, "add")
 WRITING_THE_OUTPUT = (pq, "ParquetWriter")
 PHASES = [

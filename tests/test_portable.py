@@ -19,7 +19,8 @@ from tests.support.runs import MODELS, RANKING_MODELS, ROOT, in_soak
 from tests.support.serving import exported, varied_case, varied_clicks
 from tests.test_torchrec_models import case_of
 
-ROWS = [*varied_clicks(40, seed=5).to_pylist(), {"user": "a stranger", "x": -3e6}]
+ROWS = varied_clicks(40, seed=5).to_pylist()
+ROWS += [ROWS[0] | {"x": -999, "row": -999, "user": "NA", "flag": -999}, {"user": "a stranger", "x": -3e6}]
 
 
 class Pt2Model(score_onnx.Model):
@@ -105,7 +106,7 @@ def test_a_torchrec_model_in_both_formats(tmp_path, kind):
     case.train()
     model = shardwise.load(exported(case, "model"))
     for file_format in ("onnx", "pt2"):
-        assert_scores_agree(portable(case, file_format), model, ROWS[:-1])
+        assert_scores_agree(portable(case, file_format), model, ROWS[:-2])
     assert "ops.fbgemm" not in str(torch.export.load(tmp_path / "pt2" / "model.pt2").graph)
 
 

@@ -1,5 +1,6 @@
 """The quick ways of `Model.predict`: columns that are decoded together, a shared context, and threads."""
 
+import pickle
 import warnings
 
 import numpy as np
@@ -131,3 +132,8 @@ def test_a_call_uses_the_threads_that_it_should_and_leaves_torch_as_it_was(folde
         assert (seen, torch.get_num_threads()) == ([used], 3)
     finally:
         torch.set_num_threads(before)
+
+
+def test_a_model_can_be_pickled(folder):
+    model = shardwise.load(folder)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).predict(ROWS), model.predict(ROWS))

@@ -1,11 +1,13 @@
 """`shardwise serve`, over real connections."""
 
+import gc
 import os
 import re
 import shutil
 import signal
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -21,6 +23,8 @@ from orchestrator.errors import UserError
 from orchestrator.serving import model as model_module
 from orchestrator.serving.server import app, follower
 from orchestrator.serving.server.listen import check_access
+from orchestrator.serving.server.preparing import Preparer
+from orchestrator.store.temporary import MARKER
 from tests.support import runs
 from tests.support.nodes import driver, free_port, ray_nodes
 from tests.support.retrieval import RetrievalCase
@@ -103,6 +107,7 @@ def test_bad_input_gets_a_4xx_status_and_an_error_that_names_the_place(folder):
             ("/predict", {"rows": [row | {"x": 10**400}]}, 400, "column x"),
             ("/predict", {"rows": [row] * 6}, 413, "over 5 rows"),
             ("/predict", {"rows": [row] * 100}, 413, "over 5,000 bytes"),
+            ("/predict", {"rows": [{}] * 5, "context": {"tags": "1" * 4500}}, 413, "With the context in each"),
             ("/predict", iter([b" " * 3000] * 2), 413, "over 5,000 bytes"),
             ("/recommend", {"rows": [row]}, 400, "This model predicts labels"),
             ("/recommend", {"rows": [row], "k": 0}, 400, "k: Input should be greater"),
@@ -120,8 +125,11 @@ def test_requests_beyond_the_limit_are_refused_while_others_wait_and_a_stalled_b
     go_on, predict = threading.Event(), model_module.predict
     monkeypatch.setattr(model_module, "predict", lambda *arguments: go_on.wait(60) and predict(*arguments))
     body = {"rows": ROWS[:1]}
-    with served(folder, max_requests=2) as client, ThreadPoolExecutor() as pool:
-        waiting = [pool.submit(client.ok, "/predict", body) for _ in range(2)]
+    with served(folder, max_requests=2, max_rows=3) as client, ThreadPoolExecutor() as pool:
+        waiting = [pool.submit(client.ok, "/predict", body)]
+        wait_until(lambda: "shardwise_serve_open_requests 1.0" in client.ok("/metrics"))
+        assert client.request("/predict", {"rows": ROWS[:4]})[0] == 413 and not waiting[0].done()
+        waiting.append(pool.submit(client.ok, "/predict", body))
         wait_until(lambda: "shardwise_serve_open_requests 2.0" in client.ok("/metrics"))
         status, answer = client.request("/predict", body)
         assert status == 503 and "2 requests already" in answer["error"]
@@ -242,7 +250,12 @@ def test_it_waits_for_a_followed_run_and_takes_its_new_and_evicted_ids(tmp_path,
 
 
 @pytest.mark.parametrize(("task", "ids"), [("retrieval", "hash"), ("next_item", "exact")])
-def test_it_recommends_as_the_model_does(tmp_path, task, ids):
+def test_it_recommends_as_the_model_does_and_frees_the_earlier_step(tmp_path, monkeypatch, request, task, ids):
+    scorers, prepare = weakref.WeakSet(), Preparer.__call__
+    monkeypatch.setattr(Preparer, "__call__", lambda self, scorer: scorers.add(scorer) or prepare(self, scorer))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    gc.disable()
+    request.addfinalizer(gc.enable)
     case = RetrievalCase(tmp_path, task, ids=ids)
     case.train(train__max_steps=2)
     pq.write_table(pa.table({"item": range(30)}), tmp_path / "items.parquet")
@@ -250,6 +263,8 @@ def test_it_recommends_as_the_model_does(tmp_path, task, ids):
     with served(case.run_dir, catalogue=tmp_path / "items.parquet" if ids == "hash" else None) as client:
         case.train(train__max_steps=4)
         wait_for_step(client, 4)
+        wait_until(lambda: len(scorers) == 1)
+        assert len(list(tmp_path.glob(f"shardwise-export-*/{MARKER}"))) == 1
         model = shardwise.load(exported(case, "model"))
         model.set_catalogue(list(range(30)) if ids == "hash" else None)
         assert client.ok("/recommend", {"rows": rows, "k": 4}) == model.recommend(rows, 4)._asdict() | {"step": 4}
@@ -287,4 +302,4 @@ def test_replicas_under_ray_serve_follow_the_run(tmp_path):
             case.train(1, train__max_steps=2)
             wait_until(lambda: {client.ok("/health")["step"] for _ in range(30)} == {2} and len(answers) == 2)
         assert answers == {(step, tuple(scores_at(case, step))) for step in (1, 2)}
-        assert len({re.search(r"_created.* (\S+)", client.ok("/metrics"))[1] for _ in range(60)}) == 2
+        assert len({re.search(r"_created{.* (\S+)", client.ok("/metrics"))[1] for _ in range(60)}) == 2

@@ -152,6 +152,12 @@ def test_an_update_for_another_export_and_a_damaged_one_are_refused_and_change_n
     with pytest.raises(UserError, match="has been damaged or edited"):
         shardwise.apply(edited, update, tmp_path / "patched")
     assert not (tmp_path / "patched").exists()
+    with pytest.raises(UserError, match=r"table-2.safetensors has been damaged or edited"):
+        exported(run, "unused", since=edited)
+    ids = edited / "ids-0.arrow"
+    ids.write_bytes(ids.read_bytes().replace(b"u17", b"u71"))
+    with pytest.raises(UserError, match=r"does not give the ids-0.arrow"):
+        shardwise.load(edited).apply(update)
 
     model = shardwise.load(run.folder / "4-None")
     before = model.predict(ROWS)

@@ -47,12 +47,18 @@ def are_missing(values: pa.Array, rules: ValueRules) -> np.ndarray:
     return missing
 
 
-def _without_markers(values: pa.Array, rules: ValueRules) -> pa.Array:
-    """Makes null the values that `data.text.missing` lists. They are compared as numbers, so -999 is also -999.0."""
+def numeric_markers(rules: ValueRules) -> list[float]:
+    """The markers of `data.text.missing` that are numbers."""
     markers = []
     for marker in rules.missing:
         with suppress(ValueError):
             markers.append(float(marker.replace(rules.decimal or ".", ".")))
+    return markers
+
+
+def _without_markers(values: pa.Array, rules: ValueRules) -> pa.Array:
+    """Makes null the values that `data.text.missing` lists. They are compared as numbers, so -999 is also -999.0."""
+    markers = numeric_markers(rules)
     is_float = pa.types.is_floating(values.type)
     if not markers or not (is_float or pa.types.is_integer(values.type) or pa.types.is_boolean(values.type)):
         return values

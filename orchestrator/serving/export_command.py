@@ -57,7 +57,7 @@ def run_export(
     elif options.file_format in portable.FORMATS:
         manifest, measured = _export_graphs(store, folder, choice, options, warn)
     elif options.precision:
-        manifest, measured = _export_quantized(store, folder, choice, options.precision, options.data, warn)
+        manifest, measured = _export_quantized(store, folder, choice, options, warn, "The export itself is complete.")
     else:
         finish = _as_dcp if options.file_format == "dcp" else lambda _: None
         manifest, measured = export(store, folder, choice, warn, finish), {}
@@ -89,6 +89,7 @@ def _export_update(
         raise UserError(f"{since} is {form}, and an update has the form of its export. Leave out --quantize.")
     if base.bits:
         check_builds("cpu")
+    base.verify()
     measured = {"base_step": base.step}
 
     def write(manifest: Manifest) -> None:
@@ -112,7 +113,7 @@ def _export_graphs(
         ordinary = staged.with_name("ordinary")
         measured: dict[str, Any] = {}
         if options.precision:
-            manifest, measured = _export_quantized(store, ordinary, choice, options.precision, options.data, warn)
+            manifest, measured = _export_quantized(store, ordinary, choice, options, warn, "Nothing was exported.")
             del measured["unquantized_bytes"]
         else:
             manifest = export(store, ordinary, choice, warn)
@@ -135,13 +136,16 @@ def _size_bytes(folder: Path) -> int:
 
 
 def _export_quantized(
-    store: Store, folder: Path, choice: Choice, precision: str, data: str | None, warn: Callable[[str], None]
+    store: Store, folder: Path, choice: Choice, options: Options, warn: Callable[[str], None], outcome: str
 ) -> tuple[Manifest, dict[str, Any]]:
-    """Returns the manifest, and the size and metrics with and without quantizing, which a temporary copy provides."""
+    """Returns the manifest, and the size and metrics with and without quantizing, which a temporary copy provides.
+
+    `outcome` ends the error if the data to measure on cannot be read.
+    """
     from orchestrator.serving.temporary_export import scratch_store
 
     check_builds("cpu")
-    bits = quantize.BITS[precision]
+    bits, data = quantize.BITS[str(options.precision)], options.data
     with ExitStack() as stack:
         unquantized: FolderStore | None = None
 
@@ -160,7 +164,7 @@ def _export_quantized(
             cost |= _compare(folder, unquantized, _evaluation_data(manifest.origin, data), warn)
         except UserError as error:
             if data:
-                raise UserError(f"{error}\n  The export itself is complete.") from None
+                raise UserError(f"{error}\n  {outcome}") from None
             warn(f"Warning: what quantizing costs was not measured: {error} Give data to --eval.")
     return manifest, cost
 

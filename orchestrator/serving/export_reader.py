@@ -131,6 +131,11 @@ class ExportReader:
             raise UserError(f"{self.store.location} has been replaced since it was loaded. Load it again.")
         return {name: checksum_of(self.store.local_path(name)) for name in self.described["files"]}
 
+    def verify(self) -> None:
+        for name, checksum in self.described.get("checksums", {}).items():
+            if checksum_of(self.store.local_path(name)) != checksum:
+                raise UserError(f"{self.store.location}/{name} has been damaged or edited. Copy that export again.")
+
     def at_step(self, step: int, vocabularies: Mapping[str, Vocabulary]) -> "ExportReader":
         """The same job, code and catalogue, with the ids of another step of the run."""
         reader = copy.copy(self)

@@ -2,8 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -23,15 +22,15 @@ from orchestrator.serving.scorer import DEFAULT_MEMORY_BYTES, Scorer
 from orchestrator.serving.sides import Side, catalogue_layout, item_column_names, side_layout
 from orchestrator.serving.stored_code import code_notice
 from orchestrator.serving.temporary_export import scratch_store
+from orchestrator.serving.threads import check_threads, torch_threads
 from orchestrator.serving.updates.apply import Update
 from orchestrator.tasks.batch import TaskBatch
 
 if TYPE_CHECKING:
     from torchrec import EmbeddingBagCollection, KeyedJaggedTensor
 
-#: Up to this many rows are by default scored on one thread. On a busy machine, torch's threads wait for each other at
-#: every operation, which then takes far longer than the work that they share.
-_MOST_ROWS_FOR_ONE_THREAD = 1024
+#: One model changes at a time. A lock of its own would keep a model from being pickled.
+_CHANGING = threading.Lock()
 
 
 class Recommendations(NamedTuple):
@@ -68,7 +67,6 @@ class Model:
         self._scorer = Scorer(reader, weights)
         self._listed_items: Any = None
         self._checked_dense: torch.nn.Module | None = None
-        self._changing = threading.Lock()
 
     @property
     def job(self) -> Job:
@@ -121,7 +119,7 @@ class Model:
 
         They are a plain list of ids, or rows that have the ids and perhaps the items' features.
         """
-        with self._changing:
+        with _CHANGING:
             if items is None:
                 self._scorer.retriever.use_own_catalogue()
                 self._listed_items = None
@@ -136,7 +134,7 @@ class Model:
 
         No file changes. If this raises, the model stays as it was. Other threads may score meanwhile.
         """
-        with self._changing, scratch_store() as folder:
+        with _CHANGING, scratch_store() as folder:
             old = self._scorer
             opened = Update(os.fspath(update), old.reader)
             reader = opened.rebuild_all_but_tables(folder)
@@ -240,22 +238,3 @@ def _refuse_one_row_as_columns(job: Job, rows: Any) -> None:
     is_flat = isinstance(cells, list | tuple) and all(isinstance(cell, str | int) for cell in cells)
     if is_flat and cells and not any(str(cell).startswith("[") for cell in cells):
         raise UserError(f"Column {name} needs a list for each row. For one row, give a list of one dict.")
-
-
-def check_threads(threads: int | None) -> None:
-    if threads is not None and (type(threads) is not int or threads < 1):
-        raise UserError(f"threads is a whole number from 1 up, and not {threads!r:.60}.")
-
-
-@contextmanager
-def torch_threads(threads: int | None, rows: int = 0) -> Iterator[None]:
-    """Sets the number of torch's threads for the calling thread, and then restores it."""
-    before = torch.get_num_threads()
-    wanted = threads or (1 if rows <= _MOST_ROWS_FOR_ONE_THREAD else before)
-    if wanted != before:
-        torch.set_num_threads(wanted)
-    try:
-        yield
-    finally:
-        if wanted != before:
-            torch.set_num_threads(before)

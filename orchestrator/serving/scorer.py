@@ -3,13 +3,12 @@
 import random
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 
-import numba
 import numpy as np
 import safetensors.torch
 import torch
-from torch import Tensor
 
 from orchestrator.data import groups
 from orchestrator.data.bags import Bags
@@ -21,6 +20,7 @@ from orchestrator.models.build import Factory, build_model, model_class
 from orchestrator.models.products import speed_up
 from orchestrator.serving.export import DENSE
 from orchestrator.serving.export_reader import ExportReader
+from orchestrator.serving.lookup import look_up
 from orchestrator.serving.retriever import Retriever
 from orchestrator.serving.sides import check_finds_items
 from orchestrator.serving.weights import Weights
@@ -62,6 +62,8 @@ class Scorer:
         for column in self.layout.id_columns:
             if isinstance(column.vocabulary, Vocabulary):  # Open it now, before its files can be replaced.
                 column.vocabulary.open()
+        # A method of this object would make a cycle, and a server's earlier scorers would then stay in memory.
+        self._look_up = partial(look_up, self.job, weights)
         self._retriever = Retriever(reader, self.task, self._look_up) if isinstance(self.task, RetrievalTask) else None
 
     @staticmethod
@@ -115,43 +117,6 @@ class Scorer:
         if own_metrics is not None:
             own_metrics.add(self.task.metric_values(forward))
         return forward.logits.numpy()
-
-    def _look_up(self, batch: Batch, shared: Collection[str] = ()) -> dict[str, Tensor]:
-        """Returns each bag's sum, or each id's row where positions matter.
-
-        The `shared` columns are looked up for the first sample, and copied to the others.
-        """
-        looked_up = {}
-        ids_at = 0
-        weights_at = 0
-        samples = batch.lengths.shape[1]
-        counts = batch.lengths.sum(axis=1).tolist()
-        have_one_id = (batch.lengths == 1).all(axis=1).tolist()
-        for number, (name, column) in enumerate(self.job.columns.items()):
-            copies = samples if name in shared else 1
-            count = counts[number] // copies
-            values = self.weights[column.table].rows(batch.ids[ids_at : ids_at + count])
-            ids_at += counts[number]
-            if column.weights:
-                values *= batch.id_weights[weights_at : weights_at + count, None]
-                weights_at += counts[number]
-            if not (have_one_id[number] or column.positional):
-                values = _sums(values, batch.lengths[number, : samples // copies])
-            looked_up[name] = torch.from_numpy(np.tile(values, (copies, 1)) if copies > 1 else values)
-        return looked_up
-
-
-@numba.njit("f4[:, ::1](f4[:, :], i4[:])", cache=True, nogil=True)
-def _sums(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The sum of each bag. `values` has the rows of one bag after those of another."""
-    sums = np.zeros((len(lengths), values.shape[1]), np.float32)
-    first = 0
-    for bag, length in enumerate(lengths):
-        for row in range(first, first + length):
-            for column in range(values.shape[1]):
-                sums[bag, column] += values[row, column]
-        first += length
-    return sums
 
 
 @contextmanager

@@ -291,13 +291,16 @@ def _evaluate(stripe: _Stripe, first_row: int) -> Any:
 
 def _output_table(stripe: _Stripe, kind: Output, keep: Sequence[str]) -> pa.Table | None:
     """A bad row has null in the output's own columns."""
+    from orchestrator.serving.threads import torch_threads
+
     tables = []
     for piece, columns in read_with_kept(stripe.spans, stripe.layout.columns, keep):
         good, floats, bags = decode_good_rows(piece, stripe.layout, stripe.skipped)
         stripe.ids.add(stripe.layout, bags, stripe.trained_rows)
         places = np.full(len(piece.batch), -1)
         places[piece.numbers.searchsorted(good.numbers)] = np.arange(len(good.numbers))
-        own = kind.columns(stripe.model, stripe.layout, floats, bags)
+        with torch_threads(None, len(good.numbers)):  # as in `Model`, so that both round alike
+            own = kind.columns(stripe.model, stripe.layout, floats, bags)
         for name, values in zip(kind.names(stripe.model.job), own, strict=True):
             columns[name] = values.take(pa.array(places, mask=places < 0))
         tables.append(pa.table(columns))

@@ -38,7 +38,7 @@ def varied_case(folder, model="din", **sections):
     history |= {"pooling": "none"} if model == "din" or ":" in model else {"position_weights": True}
     transforms = {"row": {"buckets": 3}, "pair": "standardize", "item_weight": "none"}
     case.update(data={"dense": ["x", "row", "pair", "item_weight"], "transforms": transforms}, model={"use": model})
-    return case.update(**sections)
+    return case.update(data={"text": {"missing": ["-999", "NA"]}}).update(**sections)
 
 
 def exported(case, name, **options):

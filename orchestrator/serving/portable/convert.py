@@ -47,6 +47,7 @@ def write_graphs(export: Path, folder: Path, file_format: str, table_bytes: int,
         for file in filter(None, map(tables[name].get, ("file", "vocabulary"))):
             (export / file).rename(folder / file)
     kept = {key: reader.described[key] for key in ("version", "step", "bits", "job", "hash")}
+    kept["missing_ids"] = reader.job.data.text.missing if reader.job.behavior_version > 1 else ()
     files = sorted(path.name for path in folder.iterdir())
     (folder / DESCRIPTION).write_bytes(as_json(kept | {"tables": tables, "graphs": graphs, "files": files}))
     return max(differences)

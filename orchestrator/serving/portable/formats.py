@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
 from orchestrator.errors import UserError
+from orchestrator.serving.portable.fbgemm_operators import without_fbgemm
 from orchestrator.serving.portable.inputs import GraphInputs
-from orchestrator.tasks import sequences
 from orchestrator.tasks.batch import TaskBatch
 
 Runner = Callable[[Sequence[np.ndarray]], np.ndarray]
@@ -43,27 +43,11 @@ def save(graph: nn.Module, inputs: GraphInputs, example: Sequence[np.ndarray], p
         tensors = tuple(map(torch.from_numpy, example))
         program = torch.export.export(graph.eval(), tensors, dynamic_shapes={"tensors": tuple(shapes)})
     with _quietly():
-        program = _without_fbgemm(program)
+        program = without_fbgemm(program)
         if path.suffix == ".pt2":
             torch.export.save(program, path)
         else:
             _save_onnx(program, inputs, path)
-
-
-def _without_fbgemm(program: ExportedProgram) -> ExportedProgram:
-    """TorchRec computes offsets with an operator of fbgemm, which whoever loads the graph may not have."""
-
-    def fbgemm_operators() -> list[str]:
-        return [str(node.target) for node in program.graph.nodes if getattr(node.target, "namespace", "") == "fbgemm"]
-
-    def offsets_of(lengths: Tensor) -> Tensor:
-        return sequences.offsets_of(lengths).to(lengths.dtype)
-
-    if fbgemm_operators():
-        program = program.run_decompositions({torch.ops.fbgemm.asynchronous_complete_cumsum.default: offsets_of})
-    if left := fbgemm_operators():
-        raise NotImplementedError(f"it calls {left[0]}, which only fbgemm has")
-    return program
 
 
 def _save_onnx(program: ExportedProgram, inputs: GraphInputs, path: Path) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from orchestrator.data import cells
 from orchestrator.data.dataset import Statistics
 from orchestrator.data.layout import IdColumn
 from orchestrator.job.data import Buckets, Data
@@ -31,7 +32,10 @@ class Graph(nn.Module):
         self._job = job = scorer.job
         self.task = scorer.task
         names = [name for name, _ in inputs.layout.dense]
-        self.transforms = _DenseTransforms(job.data, names, scorer.reader.statistics) if names else nn.Identity()
+        markers = cells.numeric_markers(inputs.layout.rules) if job.behavior_version > 1 else []
+        self.transforms = (
+            _DenseTransforms(job.data, names, scorer.reader.statistics, markers) if names else nn.Identity()
+        )
         self._table_names = list(dict.fromkeys(column.table for column in inputs.layout.id_columns))
         self.tables = nn.ModuleList(
             _Table(
@@ -174,8 +178,10 @@ class _DenseTransforms(nn.Module):
     firsts: Tensor
     seconds: Tensor
 
-    def __init__(self, data: Data, names: list[str], statistics: Statistics) -> None:
+    def __init__(self, data: Data, names: list[str], statistics: Statistics, markers: list[float]) -> None:
+        """The `markers` are the numbers that stand for a missing value too."""
         super().__init__()
+        self._markers = markers
         features: list[tuple[float, ...]] = []
         source = 0
         for name in names:
@@ -199,7 +205,10 @@ class _DenseTransforms(nn.Module):
         scaled = torch.where(
             self.is_logarithm, values.sign() * values.abs().log1p(), ((exact - self.firsts) / self.seconds).float()
         )
-        return torch.where(values.isnan(), 0.0, torch.where(self.is_bucket, in_bucket, scaled))
+        is_missing = values.isnan()
+        for marker in self._markers:
+            is_missing = is_missing | (values == marker)
+        return torch.where(is_missing, 0.0, torch.where(self.is_bucket, in_bucket, scaled))
 
 
 def _predictions(data: Data, logits: Tensor) -> Tensor:

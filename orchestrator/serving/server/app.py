@@ -24,6 +24,8 @@ from orchestrator.serving.server.source import Source
 
 #: A body must arrive within this time, since it takes one of the places for requests meanwhile.
 _RECEIVE_S = 10.0
+#: A context counts once for each row. Together they may be this many times as large as a body.
+_CONTEXT_FACTOR = 4
 #: `/health` mentions the model's age from this on, or sooner if loading has failed.
 _STALE_AFTER_S = 5.0
 _LATENCY_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
@@ -100,6 +102,7 @@ class _Service:
     def __init__(self, source: Source, limits: Limits, token: str | None) -> None:
         self._source = source
         self._limits = limits
+        self._most_bytes_with_context = _CONTEXT_FACTOR * limits.max_body_bytes
         self._token = token
         #: Only the event loop changes this.
         self._open_requests = 0
@@ -137,9 +140,13 @@ class _Service:
         try:
             self.check_token(request)
             if self._open_requests > self._limits.max_requests:
-                problem = f"The server has {self._limits.max_requests:,} requests already (--max-requests). Try again."
+                problem = f"The server has {self._limits.max_requests:,} requests already. Try again."
                 raise HTTPException(503, problem, {"Retry-After": "1"})
             content = await self._receive(request)
+            # A request waits as bytes, which are far smaller. It is parsed now too if it may be beyond a limit.
+            most_rows = content.count(b"{")
+            if most_rows > self._limits.max_rows or most_rows * len(content) > self._most_bytes_with_context:
+                self._parsed(content, kind)
             loop = asyncio.get_running_loop()
             response = await loop.run_in_executor(self.scoring_thread, self._scored, content, kind, score)
         except HTTPException as refusal:
@@ -153,7 +160,7 @@ class _Service:
 
     async def _receive(self, request: Request) -> bytearray:
         most_bytes = self._limits.max_body_bytes
-        too_large = HTTPException(413, f"The body has over {most_bytes:,} bytes (--max-body). Send fewer rows at once.")
+        too_large = HTTPException(413, f"The body has over {most_bytes:,} bytes. Send fewer rows at once.")
         if int(request.headers.get("content-length", 0)) > most_bytes:
             raise too_large
         content = bytearray()
@@ -167,15 +174,23 @@ class _Service:
             raise HTTPException(408, f"The body has not arrived within {_RECEIVE_S:g} s. Send it again.") from None
         return content
 
-    def _scored(
-        self, content: bytearray, kind: type[Body], score: Callable[[Scorer, Body], dict[str, Any]]
-    ) -> Response:
+    def _parsed(self, content: bytearray, kind: type[Body]) -> Body:
         try:
             body = kind.model_validate_json(content)
         except ValidationError as error:
             raise HTTPException(400, messages.problem_of(error)) from None
         if len(body.rows) > self._limits.max_rows:
-            raise HTTPException(413, f"There are over {self._limits.max_rows:,} rows (--max-rows). Send fewer at once.")
+            raise HTTPException(413, f"There are over {self._limits.max_rows:,} rows. Send fewer at once.")
+        most_bytes = self._most_bytes_with_context
+        if (context := getattr(body, "context", None)) and len(to_json(context)) * len(body.rows) > most_bytes:
+            problem = f"With the context in each, the rows would have over {most_bytes:,} bytes. Send fewer at once."
+            raise HTTPException(413, problem)
+        return body
+
+    def _scored(
+        self, content: bytearray, kind: type[Body], score: Callable[[Scorer, Body], dict[str, Any]]
+    ) -> Response:
+        body = self._parsed(content, kind)
         try:
             with self._source.scorer() as scorer:
                 return _as_response(score(scorer, body) | {"step": scorer.reader.step})

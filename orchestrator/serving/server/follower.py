@@ -7,7 +7,7 @@ import numpy as np
 
 from orchestrator.checkpoint.manifest import Manifest
 from orchestrator.checkpoint.reader import read_file
-from orchestrator.checkpoint.records import File
+from orchestrator.checkpoint.records import FOLDER, File
 from orchestrator.checkpoint.scan import WeightScan
 from orchestrator.data.vocabulary import Vocabulary
 from orchestrator.job.workload import table_specs
@@ -62,7 +62,7 @@ class Follower:
         """Copies the files that are new, and deletes the copies of those that have gone. Open ones stay readable."""
         mappings = manifest.origin.ids
         files = {one.key: one for ids in mappings.values() for one in ([ids] if isinstance(ids, File) else ids.files)}
-        present = self._copies.list("").keys()
+        present = self._copies.list(FOLDER).keys()
         for key in files.keys() - present:
             self._copies.put(key, [read_file(self._run, files[key])], durable=False)
         for key in present - files.keys():

@@ -11,7 +11,10 @@ Row = dict[str, Any]
 class Rows(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
-    rows: Annotated[list[Row], Field(description="Raw values by column. A column that a row lacks is missing in it.")]
+    rows: Annotated[
+        list[Row],
+        Field(description="Raw values by column. Each of the model's columns must be in some row, if only as null."),
+    ]
 
 
 class PredictRequest(Rows):

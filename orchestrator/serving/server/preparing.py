@@ -6,10 +6,10 @@ from orchestrator.data.pieces import Piece, read_pieces
 from orchestrator.data.sources import Sources
 from orchestrator.errors import warn
 from orchestrator.serving import inputs
-from orchestrator.serving.model import torch_threads
 from orchestrator.serving.outputs import find_catalogue
 from orchestrator.serving.scorer import Scorer
 from orchestrator.serving.sides import catalogue_layout
+from orchestrator.serving.threads import torch_threads
 
 
 class Preparer:

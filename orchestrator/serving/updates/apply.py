@@ -83,10 +83,8 @@ class Update:
         entries = self._described["tables"]
         vocabularies = {entry["vocabulary"]: name for name, entry in entries.items() if "vocabulary" in entry}
         for name in self._checksums.keys() - {entry["file"] for entry in entries.values()}:
-            if name in vocabularies:
-                folder.put(name, self._vocabulary(name, vocabularies[name]))
-            else:
-                self._put_verified(folder, name, [self._other_file(name)])
+            table = vocabularies.get(name)
+            self._put_verified(folder, name, self._vocabulary(name, table) if table else [self._other_file(name)])
         folder.put(DESCRIPTION, [as_json(self._described)])
         reader = ExportReader(folder.location, planned=self._described)
         reader.open_all_but_tables()
