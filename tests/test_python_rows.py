@@ -2,6 +2,7 @@
 
 import pickle
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -125,11 +126,16 @@ def test_a_query_in_the_context_is_looked_up_once(tmp_path, looked_up):
 @pytest.mark.parametrize(("threads", "rows", "used"), [(None, 1, 1), (None, 1025, 3), (2, 1, 2), (1, 1025, 1)])
 def test_a_call_uses_the_threads_that_it_should_and_leaves_torch_as_it_was(folder, threads, rows, used):
     model, seen, before = shardwise.load(folder, threads=threads), [], torch.get_num_threads()
-    model.dense.register_forward_pre_hook(lambda *_: seen.append(torch.get_num_threads()))
+
+    def note_threads(*_):
+        with ThreadPoolExecutor() as new_thread:
+            seen.extend([torch.get_num_threads(), new_thread.submit(torch.get_num_threads).result()])
+
+    model.dense.register_forward_pre_hook(note_threads)
     torch.set_num_threads(3)
     try:
         model.predict(ROWS[:1] * rows)
-        assert (seen, torch.get_num_threads()) == ([used], 3)
+        assert (seen, torch.get_num_threads()) == ([used, 3], 3)
     finally:
         torch.set_num_threads(before)
 

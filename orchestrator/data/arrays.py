@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from orchestrator.data.arrow_types import LIST_TYPES
 
 _TEXT = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view())
+_PLAIN = (pa.large_binary(), pa.float64())
 #: With these bits set, any float64 is NaN.
 _NAN_BITS = np.uint64(0x7FF8 << 48)
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f]")
@@ -81,6 +82,8 @@ def unwrapped(values: pa.Array) -> pa.Array:
 
 def plain(values: pa.Array) -> pa.Array:
     """Returns the same values in fewer types: all text and bytes as large_binary, and all floats as float64."""
+    if values.type in _PLAIN:
+        return values
     if values.type == pa.large_string():
         return values.view(pa.large_binary())
     values = unwrapped(values)
@@ -188,7 +191,7 @@ def numbers(column: pa.Array, problem: str) -> np.ndarray:
     if not any(is_kind(values.type) for is_kind in kinds):
         rows = np.flatnonzero(values.is_valid())
         _raise_about(values, rows, f"it holds {column.type}, but {problem}", whole_column=True)
-    floats = values.cast(pa.float64(), safe=False)
+    floats = values if values.type == pa.float64() else values.cast(pa.float64(), safe=False)
     if not floats.null_count:
         return floats.to_numpy()
     # Arrow's own conversion decides for each value in turn, which takes several times as long.

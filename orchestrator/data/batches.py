@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import TypeVar
 
 import numpy as np
@@ -119,7 +120,8 @@ def as_batch(
     part_sizes: np.ndarray,
 ) -> Batch:
     """Builds a batch. `words` has a row for each sample, with what `Layout.word_counts` lists as float32."""
-    labels, weights, users, _, extra, dense = np.split(words, np.cumsum(layout.word_counts[:-1]), axis=1)
+    bounds = pairwise([0, *accumulate(layout.word_counts[:-1]), None])
+    labels, weights, users, _, extra, dense = (words[:, start:stop] for start, stop in bounds)
     return Batch(
         labels=labels.copy(),
         dense=statistics.apply(dense, data, measured),

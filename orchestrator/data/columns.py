@@ -200,12 +200,14 @@ def _dense_values(column: pa.Array, transform: str, rules: ValueRules) -> np.nda
     column = _parsed(column, rules, _DENSE)
     values = numbers(column, _DENSE)
     if transform == "log1p":
-        logarithms, others = _logarithms_of_counts(values, _LOGARITHMS)
-        if len(others):
-            with _by_index_among(others):
-                logarithms[others] = _transformed(column.take(others), values[others], transform)
-        return logarithms
-    return _transformed(column, values, transform)
+        found, others = _logarithms_of_counts(values, _LOGARITHMS)
+        if not len(others):
+            return found
+        found[others] = _transformed(values[others], transform)
+    else:
+        found = _transformed(values, transform)
+    refuse(column, np.isinf(found), "a dense value must be finite in float32; make it null if it is unknown")
+    return found
 
 
 @numba.njit(types.Tuple((types.float32[::1], types.int64[::1]))(_FLOATS, types.float32[::1]), cache=True, nogil=True)
@@ -223,17 +225,16 @@ def _logarithms_of_counts(values: np.ndarray, table: np.ndarray) -> tuple[np.nda
     return found, others[:count]
 
 
-def _transformed(column: pa.Array, values: np.ndarray, transform: str) -> np.ndarray:
+@np.errstate(over="ignore")
+def _transformed(values: np.ndarray, transform: str) -> np.ndarray:
+    """A result that float32 cannot hold is infinite."""
     # Round to float32 first where the value fits, so that a file of float64 gives the same result as one of float32.
-    with np.errstate(over="ignore"):
-        narrow = values.astype(np.float32)
+    narrow = values.astype(np.float32)
     values = np.where(np.isinf(narrow), values, narrow)
     if transform != "later":
         values[np.isnan(values)] = 0.0
     if transform == "log1p":
         values = np.copysign(np.log1p(np.abs(values)), values)
-    too_large = np.abs(values) > _LARGEST
-    refuse(column, too_large, "a dense value must be finite in float32; make it null if it is unknown")
     return values.astype(np.float32)
 
 

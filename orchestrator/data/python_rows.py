@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
+from operator import itemgetter
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -58,17 +59,21 @@ def _one_by_one(rows: Any, layout: Layout) -> Decoded:
     return Decoded(floats, bags)
 
 
-def _as_lists(rows: Any, names: Sequence[str]) -> dict[str, list[Any]] | None:
+def _as_lists(rows: Any, names: Sequence[str]) -> dict[str, Sequence[Any]] | None:
     """Returns the named columns of a list of dicts or a dict of lists, unless one is missing or they are empty."""
-    if type(rows) is list and set(map(type, rows)) == {dict} and set().union(*rows).issuperset(names):
-        return {name: [row.get(name) for row in rows] for name in names}
+    if type(rows) is list and set(map(type, rows)) == {dict} and len(names) > 1:
+        try:
+            return dict(zip(names, zip(*map(itemgetter(*names), rows), strict=True), strict=True))
+        except KeyError:
+            has_all = set().union(*rows).issuperset(names)
+            return {name: [row.get(name) for row in rows] for name in names} if has_all else None
     if type(rows) is dict and all(type(rows.get(name)) is list for name in names):
         lengths = {len(rows[name]) for name in names}
         return {name: rows[name] for name in names} if len(lengths) == 1 and 0 not in lengths else None
     return None
 
 
-def _stacked(by_column: Mapping[str, list[Any]], layout: Layout) -> Decoded:
+def _stacked(by_column: Mapping[str, Sequence[Any]], layout: Layout) -> Decoded:
     rules = layout.rules
     vectors = dict(layout.dense_widths)
     by_transform = defaultdict(list)
@@ -95,7 +100,7 @@ def _holds_one_id(column: IdColumn, layout: Layout) -> bool:
     return not (column.separator or column.weights or is_event)
 
 
-def _as_text(values: list[Any]) -> list[str | None] | None:
+def _as_text(values: Sequence[Any]) -> Sequence[str | None] | None:
     """Returns None unless each value is text, an int or missing."""
     if _TEXT.issuperset(map(type, values)):
         return values
@@ -104,11 +109,11 @@ def _as_text(values: list[Any]) -> list[str | None] | None:
     return None
 
 
-def _stacked_bags(texts: Sequence[tuple[IdColumn, list[str | None]]], rules: ValueRules) -> dict[str, Bags]:
+def _stacked_bags(texts: Sequence[tuple[IdColumn, Sequence[str | None]]], rules: ValueRules) -> dict[str, Bags]:
     def refuse(problem: str) -> NoReturn:
         raise ValueError(problem)
 
-    text = pa.array(list(chain.from_iterable(own for _, own in texts)), pa.large_string()).view(pa.large_binary())
+    text = pa.array(list(chain.from_iterable(own for _, own in texts)), pa.large_binary())
     if arrays.has_byte(text, "["):
         refuse("a value may be a list")
     text = ids.normalized(text, rules, warn=refuse)
@@ -118,8 +123,9 @@ def _stacked_bags(texts: Sequence[tuple[IdColumn, list[str | None]]], rules: Val
     np.cumsum(is_present, axis=1, out=offsets[:, 1:])
     table_rows = np.array([[column.table_rows] for column, _ in texts], np.uint64)
     hashed = (columns.hashes_of(text).reshape(-1, count) % table_rows).astype(np.uint32)
+    all_rows, ends = hashed[is_present], [0, *offsets[:, -1].cumsum().tolist()]
     return {
-        column.name: Bags(offsets[number], hashed[number][is_present[number]])
+        column.name: Bags(offsets[number], all_rows[ends[number] : ends[number + 1]])
         if column.way == "hash"
         else columns.bags(text.slice(number * count, count), column.way, column.table_rows)
         for number, (column, _) in enumerate(texts)

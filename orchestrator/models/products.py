@@ -33,14 +33,19 @@ class Linear(nn.Linear):
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """torch's function of this name, on oneDNN where that is faster."""
+    if input.numel() * weight.shape[0] < _LEAST_WORK or not _suits_onednn(input, weight):
+        return nn.functional.linear(input, weight, bias)
+    # Given a slice of a wider tensor, oneDNN falls back to a kernel that is a hundred times as slow.
+    product = _Product.apply if torch.is_grad_enabled() else onednn_linear
+    output = product(input.reshape(-1, weight.shape[1]).contiguous(), weight.contiguous(), bias)
+    return output if input.dim() == 2 else output.view(*input.shape[:-1], -1)
+
+
+def _suits_onednn(input: Tensor, weight: Tensor) -> bool:
     is_plain = type(input) is Tensor and input.is_cpu and input.layout == torch.strided and not input.is_nested
     is_float32 = input.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     is_supported = _HAS_ONEDNN and is_plain and is_float32 and input.shape[-1:] == weight.shape[1:]
-    if not is_supported or min(weight.shape) < _LEAST_WIDTH or input.numel() * len(weight) < _LEAST_WORK:
-        return nn.functional.linear(input, weight, bias)
-    # Given a slice of a wider tensor, oneDNN falls back to a kernel that is a hundred times as slow.
-    output = _Product.apply(input.reshape(-1, weight.shape[1]).contiguous(), weight.contiguous(), bias)
-    return output if input.dim() == 2 else output.view(*input.shape[:-1], -1)
+    return is_supported and min(weight.shape) >= _LEAST_WIDTH
 
 
 class _Product(torch.autograd.Function):

@@ -1,8 +1,11 @@
 """The private names of torch that the models use.
 
-`tests/test_speed_ups.py`, `test_microbatches.py`, `test_torchrec_models.py` and `test_model_size.py` cover them.
+`tests/test_speed_ups.py`, `test_microbatches.py`, `test_torchrec_models.py`, `test_model_size.py` and
+`test_python_rows.py` cover them.
 """
 
+import ctypes
+import functools
 from typing import Any
 
 import torch
@@ -15,6 +18,12 @@ from torch.utils.flop_counter import flop_registry, sdpa_flop_count
 def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """oneDNN's linear layer, as torch's compiler calls it. The public API converts to another layout and back."""
     return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
+
+
+@functools.cache
+def native_libraries() -> ctypes.CDLL:
+    """The C functions of the libraries that torch has loaded, such as its own copies of OpenMP and MKL."""
+    return ctypes.CDLL(torch._C.__file__)
 
 
 def version_of(tensor: Tensor) -> int:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.job.schema import Job
-from orchestrator.models.batch_norm import tolerating_one_sample
+from orchestrator.models.batch_norm import batch_norm_layers, tolerating_one_sample
 from orchestrator.models.build import model_code
 from orchestrator.tasks import sequences
 from orchestrator.tasks.batch import TaskBatch
@@ -43,6 +43,7 @@ class Task(nn.Module):
             }
         )
         self._job = job
+        self._has_batch_norm = bool(batch_norm_layers(model))
         #: Each id column with its number.
         self._columns = {name: (number, column) for number, (name, column) in enumerate(job.columns.items())}
         parameters = inspect.signature(model.forward).parameters
@@ -107,6 +108,8 @@ class Task(nn.Module):
     def _calling_model(self, dense: Tensor) -> Iterator[None]:
         is_bf16 = self._job.precision.dense == "bf16" and not dense.is_meta
         autocast = torch.autocast(dense.device.type, torch.bfloat16) if is_bf16 else nullcontext()
-        batch_norm_guard = tolerating_one_sample(self.dense) if len(dense) == 1 else nullcontext()
+        batch_norm_guard = (
+            tolerating_one_sample(self.dense) if self._has_batch_norm and len(dense) == 1 else nullcontext()
+        )
         with model_code(), autocast, batch_norm_guard:
             yield
