@@ -26,7 +26,7 @@ STREAM = {"stream": True, "shuffle_window": 96}
 @pytest.fixture
 def small_blocks(monkeypatch):
     monkeypatch.setattr(blocks, "_TEXT_BLOCK_BYTES", 150)
-    monkeypatch.setattr(blocks, "_LEAST_PARQUET_BYTES", 400)
+    monkeypatch.setattr(blocks, "_LEAST_GROUP_BYTES", 400)
     monkeypatch.setattr(files, "_LEAST_TEXT_BYTES", 100)
     monkeypatch.setattr(pieces, "_PIECE_ROWS", 13)
 
