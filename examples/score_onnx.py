@@ -27,6 +27,8 @@ class Model:
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
         described = json.loads((self.folder / "shardwise.json").read_text())
+        if "graphs" not in described:
+            raise ValueError(f"{folder} has no graphs. Export the run with --format onnx.")
         self.graphs, self.tables = described["graphs"], described["tables"]
         self.missing_ids = {"", *described["missing_ids"]}
         self.sessions = {name: self.open(self.folder / graph["file"]) for name, graph in self.graphs.items()}
@@ -36,6 +38,8 @@ class Model:
         self.stored = {name: self._mapped(one["file"]) for name, one in self.tables.items() if "file" in one}
 
     def open(self, path: Path) -> Any:
+        if path.suffix != ".onnx":
+            raise ValueError(f"{path} is not in ONNX. Export the run with --format onnx.")
         return onnxruntime.InferenceSession(path)
 
     def run(self, rows: list[Row], graph: str = "model") -> np.ndarray:
@@ -43,6 +47,10 @@ class Model:
         return self.sessions[graph].run(None, self.inputs(rows, graph))[0]
 
     def inputs(self, rows: list[Row], graph: str) -> dict[str, np.ndarray]:
+        sources = [column["source"] for column in self.graphs[graph]["columns"].values()]
+        for name in [*self.graphs[graph]["dense"], *sources]:
+            if not any(name in row for row in rows):
+                raise ValueError(f"No row has the column {name}. Give it, if only as null.")
         dense = [np.empty((len(rows), 0))]
         for name, width in self.graphs[graph]["dense"].items():
             dense.append(np.array([_listed(row.get(name)) or [None] * width for row in rows], np.float32))
@@ -65,6 +73,8 @@ class Model:
         if column["holds"] == "times":
             gaps = [min(math.frexp(1 + gap)[1], table["rows"] - 1) for gap in np.diff(values)]
             bag = [(number, 1.0) for number in [0, *gaps][: len(values)]]
+        elif any(isinstance(one, float | bool) for one in values):
+            raise ValueError(f"Column {column['source']} has {values}. Give each id as an int or as text.")
         else:
             pairs = [(str(one), weight) for one, weight in zip(values, weights, strict=False) if one is not None]
             bag = [(self._row_of(one, column["table"]), weight) for one, weight in pairs if one not in self.missing_ids]
@@ -92,5 +102,10 @@ def _listed(cell: Any) -> list[Any]:
 
 
 if __name__ == "__main__":
-    model, given = Model(sys.argv[1]), [json.loads(line) for line in sys.stdin]
-    print(json.dumps(model.run(given, *sys.argv[2:]).tolist()))
+    if len(sys.argv) < 2:
+        sys.exit(__doc__)
+    try:
+        given = [json.loads(line) for line in sys.stdin if line.strip()]
+        print(json.dumps(Model(sys.argv[1]).run(given, *sys.argv[2:]).tolist()))
+    except (OSError, ValueError) as error:
+        sys.exit(str(error))

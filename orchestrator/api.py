@@ -121,14 +121,17 @@ def report(run: PathLike | Sequence[PathLike], *more_runs: PathLike) -> str:
     return render_report(stores[0]) if len(stores) == 1 else comparison(stores)
 
 
-def load(folder: PathLike, memory_bytes: int = 2**28, *, threads: int | None = None) -> "Model":
+def load(
+    folder: PathLike, memory_bytes: int = 2**28, *, threads: int | None = None, verify_all: bool = False
+) -> "Model":
     """Load an export for scoring raw rows. If the export has a `model.py`, this runs it and prints a notice.
 
     A call uses `threads` of torch's threads. By default that is one for up to 1,024 rows, and else torch's own number.
+    With `verify_all`, the tables beyond `memory_bytes` are read once too, to compare them with their checksums.
     """
     from orchestrator.serving.model import Model
 
-    return Model(_path_text(folder), _checked_memory(memory_bytes), threads=threads)
+    return Model(_path_text(folder), _checked_memory(memory_bytes), threads=threads, verify_all=verify_all)
 
 
 @names_arguments

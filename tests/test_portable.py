@@ -65,6 +65,9 @@ def test_the_example_gives_the_scores_of_predict_without_torch_ray_or_shardwise(
     lines = "\n".join(map(json.dumps, ROWS[:5]))
     printed = subprocess.run([sys.executable, "-c", script, folder], input=lines, text=True, stdout=-1, check=True)
     np.testing.assert_allclose(json.loads(printed.stdout), model.predict(ROWS[:5]), rtol=0, atol=1e-5)
+    for rows, problem in (([{"x": 1}], "No row has the column"), ([ROWS[0] | {"item": 12.0}], "an int or as text")):
+        with pytest.raises(ValueError, match=problem):
+            score_onnx.Model(folder).run(rows)
     with pytest.raises(UserError, match="is for other runtimes"):
         shardwise.load(folder)
 

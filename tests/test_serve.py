@@ -1,6 +1,7 @@
 """`shardwise serve`, over real connections."""
 
 import gc
+import json
 import os
 import re
 import shutil
@@ -10,6 +11,7 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +21,7 @@ import pytest
 import shardwise
 from orchestrator.checkpoint.history import History
 from orchestrator.checkpoint.reader import files_of
-from orchestrator.errors import UserError
+from orchestrator.errors import StorageError, UserError
 from orchestrator.serving import model as model_module
 from orchestrator.serving.server import app, follower
 from orchestrator.serving.server.listen import check_access
@@ -89,6 +91,46 @@ def test_it_answers_as_predict_does_and_describes_itself(folder):
         )
 
 
+@pytest.mark.parametrize("name", ["table-2.safetensors", "dense.safetensors", "ids-0.arrow"])
+def test_a_half_copied_export_is_refused_by_every_reader(folder, tmp_path, name):
+    file = shutil.copytree(folder, copy := tmp_path / "copy") / name
+    content = file.read_bytes()
+    file.write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
+    pq.write_table(pa.Table.from_pylist(ROWS), rows := tmp_path / "rows.parquet")
+    serve = partial(shardwise.serving_app, memory_bytes=0)
+    for read in (shardwise.load, serve, lambda one: shardwise.predict(one, rows, tmp_path / "scores.parquet")):
+        with pytest.raises(UserError, match=f"{name} has been damaged or edited"):
+            read(copy)
+    file.write_bytes(content[: len(content) // 2])
+    described = json.loads((copy / "shardwise.json").read_text())
+    del described["checksums"]  # as in an older export
+    (copy / "shardwise.json").write_text(json.dumps(described))
+    with pytest.raises(UserError, match=f"{name} is damaged"):
+        shardwise.load(copy)
+
+
+@pytest.mark.parametrize("name", ["table-2.safetensors", "ids-0.arrow"])
+def test_a_file_that_is_overwritten_stops_the_answers_and_one_that_is_replaced_does_not(folder, tmp_path, name):
+    file = shutil.copytree(folder, copy := tmp_path / "copy") / name
+    model = shardwise.load(copy, memory_bytes=0)
+    with served(copy, memory_bytes=0) as client:
+        answer = client.ok("/predict", {"rows": ROWS})
+        (tmp_path / "other").write_text("other")
+        os.replace(tmp_path / "other", copy / "table-1.safetensors")
+        assert client.ok("/predict", {"rows": ROWS}) == answer
+        file.write_bytes(b"")
+        for status, body in (client.request("/predict", {"rows": ROWS}), client.request("/health")):
+            assert status == 503 and f"{name} was overwritten" in body["error"]
+    with pytest.raises(StorageError, match=f"{name} was overwritten"):
+        model.predict(ROWS)
+
+
+def test_a_path_that_is_no_run_and_no_export_is_named(folder):
+    for path in (folder / "absent", folder / "shardwise.json"):
+        with pytest.raises(UserError, match="holds no run and no export"):
+            shardwise.serving_app(path)
+
+
 def test_bad_input_gets_a_4xx_status_and_an_error_that_names_the_place(folder):
     row = ROWS[0]
     with served(folder, max_rows=5, max_body_bytes=5000) as client:
@@ -99,7 +141,8 @@ def test_bad_input_gets_a_4xx_status_and_an_error_that_names_the_place(folder):
             ("/predict", {}, 400, "rows: Field required"),
             ("/predict", {"rows": [row, 3]}, 400, r"rows\[1\]: "),
             ("/predict", {"rows": [row], "contxt": {}}, 400, "contxt: Extra inputs"),
-            ("/predict", {"rows": [{"x": 1}]}, 400, "The rows have no column row"),
+            ("/predict", {"rows": [{"x": 1}]}, 400, "The rows have no column row, nor .*user"),
+            ("/predict", {"rows": [{"x": 1, "roww": 1}]}, 400, "They have roww: if that is row, rename it"),
             ("/predict", {"rows": [row, row | {"x": "many"}]}, 400, "Row 2, column x: the value is 'many'"),
             ("/predict", {"rows": [row | {"item": 50}]}, 400, "Row 1, column item: .* from 0 to 49"),
             ("/predict", {"rows": [row | {"user": {"a": 1}}]}, 400, "Row 1, column user"),

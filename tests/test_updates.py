@@ -143,7 +143,7 @@ def test_an_update_for_another_export_and_a_damaged_one_are_refused_and_change_n
         shardwise.load(run.folder / "4-None").apply(update).apply(update)
     with pytest.raises(UserError, match=r"is not an update. Make one by exporting with since"):
         shardwise.load(run.folder / "4-None").apply(run.folder / "2-None")
-    with pytest.raises(UserError, match=r"is an update. Apply it"):
+    with pytest.raises(UserError, match=r"is an update, and a full export is needed here. Apply it"):
         shardwise.load(update)
 
     edited = shutil.copytree(run.folder / "4-None", tmp_path / "edited")
@@ -154,10 +154,15 @@ def test_an_update_for_another_export_and_a_damaged_one_are_refused_and_change_n
     assert not (tmp_path / "patched").exists()
     with pytest.raises(UserError, match=r"table-2.safetensors has been damaged or edited"):
         exported(run, "unused", since=edited)
+    with pytest.raises(UserError, match=r"table-2.safetensors has been damaged or edited"):
+        shardwise.load(edited, memory_bytes=0, verify_all=True)
+    model = shardwise.load(edited, memory_bytes=0)
     ids = edited / "ids-0.arrow"
     ids.write_bytes(ids.read_bytes().replace(b"u17", b"u71"))
     with pytest.raises(UserError, match=r"does not give the ids-0.arrow"):
-        shardwise.load(edited).apply(update)
+        model.apply(update)
+    with pytest.raises(UserError, match="The export would replace the update"):
+        shardwise.apply(run.folder / "4-None", update, update)
 
     model = shardwise.load(run.folder / "4-None")
     before = model.predict(ROWS)

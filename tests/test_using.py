@@ -188,7 +188,7 @@ def test_an_export_goes_into_plain_torchrec_and_into_torchs_own_checkpoints(plai
     [
         ("table-0.safetensors", None, "lacks table-0"),
         ("table-1.safetensors", b"torn", "has the wrong size"),
-        ("dense.safetensors", b"torn", "does not suit the model"),
+        ("dense.safetensors", b"torn", "dense.safetensors has been damaged or edited"),
         ("shardwise.json", b"{", "is damaged"),
         ("shardwise.json", b'{"version": 2}', "has a newer format"),
         ("shardwise.json", None, "is not an export"),

@@ -1,6 +1,7 @@
 """Turn Python's values into Arrow arrays without changing any of them."""
 
 import datetime
+import difflib
 import math
 import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ import pyarrow as pa
 from orchestrator.data.arrays import BadValueError
 from orchestrator.data.ids import NOT_WHOLE
 from orchestrator.data.rules import ValueRules
-from orchestrator.errors import UserError, suggest
+from orchestrator.errors import UserError
 
 _SEQUENCES = (list, tuple, set, frozenset, np.ndarray)
 _ARROW_ERRORS = (pa.ArrowException, OverflowError, TypeError, UnicodeError)
@@ -42,10 +43,10 @@ def as_batch(rows: Any, names: Sequence[str], numeric: Collection[str], rules: V
     if isinstance(rows, Sequence):
         present = present if rows else names
         rows = {name: [row.get(name) for row in rows] for name in present}
+    if missing := [name for name in names if name not in present]:
+        raise UserError(_without_columns(missing, [str(name) for name in present if name not in names]))
     columns = {}
     for name in names:
-        if name not in present:
-            raise UserError(f"The rows have no column {name}. {suggest(name, map(str, present), 'columns')}")
         if isinstance(rows[name], str | bytes) or not hasattr(rows[name], "__len__"):
             raise UserError(f"Column {name} is a single value. For one row, give a list of one dict.")
         try:
@@ -89,6 +90,16 @@ def as_keys(keys: Any, rules: ValueRules) -> pa.Array:
     return pa.array([_key_by_version_1(key, row) for row, key in enumerate(keys)], pa.large_binary())
 
 
+def _without_columns(missing: Sequence[str], unused: Sequence[str]) -> str:
+    message = f"The rows have no column {missing[0]}"
+    if others := missing[1:]:
+        message += f", nor {', '.join(others[:40])}{', ...' if others[40:] else ''}"
+    if close := difflib.get_close_matches(missing[0].lower(), {name.lower() for name in unused}, n=1):
+        given = next(name for name in unused if name.lower() == close[0])
+        return f"{message}. They have {given}: if that is {missing[0]}, rename it."
+    return f"{message}. Give each of the model's columns, if only as null."
+
+
 def _joined(values: pa.Array | pa.ChunkedArray) -> pa.Array:
     return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
 
@@ -104,7 +115,7 @@ def _items(values: list[Any]) -> Iterator[Any]:
 
 
 def _as_text(values: list[Any], rules: ValueRules, are_ids: bool) -> pa.Array:
-    has_lists = any(_is_list(value) for value in values)
+    first_list = next((row + 1 for row, value in enumerate(values) if _is_list(value)), None)
     cells: list[Any] = []
     for row, value in enumerate(values):
         try:
@@ -112,12 +123,12 @@ def _as_text(values: list[Any], rules: ValueRules, are_ids: bool) -> pa.Array:
                 cells.append([_written(item, rules, are_ids) for item in value])
                 continue
             text = _written(value, rules, are_ids)
-            if has_lists and text is not None:
-                raise ValueError("other rows hold lists, so give a list here too")
+            if first_list and text is not None:
+                raise ValueError(f"row {first_list} holds a list, so give a list in all rows or in none")
             cells.append(text)
         except ValueError as error:
             raise BadValueError(np.array([row]), f"the value is {value!r:.60}: {error}") from None
-    return pa.array(cells, pa.large_list(pa.large_binary()) if has_lists else pa.large_binary())
+    return pa.array(cells, pa.large_list(pa.large_binary()) if first_list else pa.large_binary())
 
 
 def _is_list(value: Any) -> bool:

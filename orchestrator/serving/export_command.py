@@ -71,7 +71,10 @@ def run_apply(export_location: str, update_location: str, folder: Path) -> dict[
     from orchestrator.serving.export_reader import ExportReader
     from orchestrator.serving.updates.apply import Update
 
-    step = Update(update_location, ExportReader(export_location)).write(folder).step
+    update = Update(update_location, ExportReader(export_location))
+    if update.location == str(folder.resolve()):
+        raise UserError(f"The export would replace the update {update_location}. Give another folder to -o.")
+    step = update.write(folder).step
     return {"step": step, "bytes": _size_bytes(folder)}
 
 
@@ -89,7 +92,7 @@ def _export_update(
         raise UserError(f"{since} is {form}, and an update has the form of its export. Leave out --quantize.")
     if base.bits:
         check_builds("cpu")
-    base.verify()
+    base.verify(with_code=True)
     measured = {"base_step": base.step}
 
     def write(manifest: Manifest) -> None:

@@ -2,7 +2,9 @@
 
 import copy
 import hashlib
+import itertools
 import json
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,10 +21,14 @@ from orchestrator.job.model_code import MODEL_FILE, ModelCode, stored_name
 from orchestrator.job.schema import Job, with_stored_version
 from orchestrator.serving.export import DENSE, VERSION, stored_form
 from orchestrator.serving.export_folder import DESCRIPTION
+from orchestrator.serving.file_watch import FileWatch
 from orchestrator.serving.trained_rows import bitmap_bytes
 from orchestrator.serving.weights import TableFile, Weights, wrong_size
 from orchestrator.store import open_store, read_optional
 from orchestrator.tasks.retrieval.catalogue import Catalogue, ListedCatalogue
+
+#: By default, the tables of so many bytes are loaded into memory.
+DEFAULT_MEMORY_BYTES = 2**28
 
 
 class ExportReader:
@@ -34,7 +40,10 @@ class ExportReader:
         try:
             described = self._read_description(location) if planned is None else planned
             if "update" in described:
-                raise UserError(f"{location} is an update. Apply it to the export that it was made for.")
+                raise UserError(
+                    f"{location} is an update, and a full export is needed here. "
+                    "Apply it to the export that it was made for, and give the result."
+                )
             if "graphs" in described:
                 raise UserError(f"{location} is for other runtimes. Export the run without --format.")
             #: The content of `shardwise.json`.
@@ -117,11 +126,16 @@ class ExportReader:
     def weights(self, memory_bytes: float = 0) -> dict[str, Weights]:
         """Opens all tables, and loads the smallest into memory, up to `memory_bytes` in total."""
         files = {name: self.table_file(name) for name in self.job.tables}
-        for file in sorted(files.values(), key=lambda file: file.size_bytes):
-            memory_bytes -= file.size_bytes
-            if memory_bytes >= 0:
-                file.load_into_memory()
+        for name in files.keys() - self.tables_beyond(memory_bytes):
+            files[name].load_into_memory()
         return {name: Weights(file, self.job.dim_of(name), self.bits) for name, file in files.items()}
+
+    def tables_beyond(self, size_bytes: float) -> set[str]:
+        """The tables that are left when the smallest are taken, up to `size_bytes` in total."""
+        sizes = {name: self.table_file(name).size_bytes for name in self.job.tables}
+        names = sorted(sizes, key=sizes.__getitem__)
+        totals = itertools.accumulate(sizes[name] for name in names)
+        return {name for name, total in zip(names, totals, strict=True) if total > size_bytes}
 
     def checksums(self) -> dict[str, str]:
         """The checksum of each file, which together identify the model. An older export's are computed."""
@@ -131,10 +145,22 @@ class ExportReader:
             raise UserError(f"{self.store.location} has been replaced since it was loaded. Load it again.")
         return {name: checksum_of(self.store.local_path(name)) for name in self.described["files"]}
 
-    def verify(self) -> None:
+    def watch(self, memory_bytes: float) -> FileWatch:
+        """Watches the files that scoring goes on reading: the exact ids, the items and the tables outside memory."""
+        files = {self._files[name] for name in self.tables_beyond(memory_bytes)}
+        files |= {name for name in self.described["files"] if name.endswith(".arrow")}
+        return FileWatch(map(self.store.local_path, sorted(files)))
+
+    def verify(self, table_bytes: float = math.inf, with_code: bool = False) -> None:
+        """Compares all but the tables beyond `table_bytes` with their checksums. An older export has none."""
+        skipped = {self._files[name] for name in self.tables_beyond(table_bytes)}
         for name, checksum in self.described.get("checksums", {}).items():
-            if checksum_of(self.store.local_path(name)) != checksum:
-                raise UserError(f"{self.store.location}/{name} has been damaged or edited. Copy that export again.")
+            is_skipped = name in skipped or (name.endswith(".py") and not with_code)
+            if not is_skipped and checksum_of(self.store.local_path(name)) != checksum:
+                raise UserError(
+                    f"{self.store.location}/{name} has been damaged or edited. Copy that export again. "
+                    f"If you have edited it on purpose, remove the checksums from its {DESCRIPTION}."
+                )
 
     def at_step(self, step: int, vocabularies: Mapping[str, Vocabulary]) -> "ExportReader":
         """The same job, code and catalogue, with the ids of another step of the run."""

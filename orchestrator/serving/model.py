@@ -1,5 +1,6 @@
 """The model that `shardwise.load` returns, which scores raw rows."""
 
+import math
 import os
 import threading
 from collections.abc import Mapping
@@ -17,8 +18,8 @@ from orchestrator.data.pieces import Piece
 from orchestrator.data.python_rows import decode_rows, piece_of
 from orchestrator.errors import UserError, warn
 from orchestrator.job.schema import Job
-from orchestrator.serving.export_reader import ExportReader
-from orchestrator.serving.scorer import DEFAULT_MEMORY_BYTES, Scorer
+from orchestrator.serving.export_reader import DEFAULT_MEMORY_BYTES, ExportReader
+from orchestrator.serving.scorer import Scorer
 from orchestrator.serving.sides import Side, catalogue_layout, item_column_names, side_layout
 from orchestrator.serving.stored_code import code_notice
 from orchestrator.serving.temporary_export import scratch_store
@@ -54,12 +55,18 @@ class Model:
         *,
         announce: bool = True,
         threads: int | None = None,
+        verify_all: bool = False,
     ) -> None:
-        """With `announce`, this prints to standard error which model code it runs, unless the model is built in."""
+        """With `announce`, this prints to standard error which model code it runs, unless the model is built in.
+
+        The weights that it loads are compared with their checksums, and with `verify_all` the other tables too.
+        """
         check_threads(threads)
         reader = ExportReader(os.fspath(folder))
         reader.open_all_but_tables()  # an update is applied to these
         weights = reader.weights(memory_bytes)
+        self._watch = reader.watch(memory_bytes)
+        reader.verify(math.inf if verify_all else memory_bytes)
         self._announce = announce
         self._say_whose_code(reader.store.location, reader)
         self._threads = threads
@@ -93,12 +100,14 @@ class Model:
         `rows` is a list of dicts, a dict of columns, a pyarrow table or a pandas frame. `context` has the values that
         all rows share.
         """
-        return predict(self._scorer, rows, context, self._threads)
+        with self._watch.unchanged():
+            return predict(self._scorer, rows, context, self._threads)
 
     @names_arguments
     def recommend(self, rows: Any, k: int = 10) -> Recommendations:
         """Returns each row's best `k` items with their scores, best first. It leaves out those that a row has seen."""
-        return recommend(self._scorer, rows, k, self._threads)
+        with self._watch.unchanged():
+            return recommend(self._scorer, rows, k, self._threads)
 
     @names_arguments
     def embed(self, rows: Any, side: Side) -> np.ndarray:
@@ -109,9 +118,10 @@ class Model:
         layout = side_layout(scorer.job, scorer.layout, side, next((one for one in names if one in present), names[0]))
         if side == "query":
             _refuse_one_row_as_columns(scorer.job, rows)
-        floats, bags, _ = decode_rows(rows, layout)
-        with torch_threads(self._threads, floats.shape[1]):
-            return scorer.retriever.vectors(side, layout, floats, bags)
+        with self._watch.unchanged():
+            floats, bags, _ = decode_rows(rows, layout)
+            with torch_threads(self._threads, floats.shape[1]):
+                return scorer.retriever.vectors(side, layout, floats, bags)
 
     @names_arguments
     def set_catalogue(self, items: Any) -> None:

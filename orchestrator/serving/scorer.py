@@ -7,6 +7,7 @@ from functools import partial
 from itertools import pairwise
 
 import numpy as np
+import pyarrow as pa
 import safetensors.torch
 import torch
 
@@ -19,7 +20,7 @@ from orchestrator.errors import UserError
 from orchestrator.models.build import Factory, build_model, model_class
 from orchestrator.models.products import speed_up
 from orchestrator.serving.export import DENSE
-from orchestrator.serving.export_reader import ExportReader
+from orchestrator.serving.export_reader import DEFAULT_MEMORY_BYTES, ExportReader
 from orchestrator.serving.lookup import look_up
 from orchestrator.serving.retriever import Retriever
 from orchestrator.serving.sides import check_finds_items
@@ -31,7 +32,6 @@ from orchestrator.tasks.own_metrics import OwnMetrics
 from orchestrator.tasks.ranking import RankingTask
 from orchestrator.tasks.retrieval.task import RetrievalTask
 
-DEFAULT_MEMORY_BYTES = 2**28
 _BATCH = 2048
 
 
@@ -54,14 +54,19 @@ class Scorer:
             self.task = build_task(self.job, build_model(self.job, self.factory))
         try:
             self.task.load_state_dict(safetensors.torch.load(dense or reader.store.get(DENSE)))
-        except (RuntimeError, safetensors.SafetensorError) as error:
+        except safetensors.SafetensorError:
+            raise _damaged(reader, DENSE) from None
+        except RuntimeError as error:
             raise UserError(f"{reader.store.location}/{DENSE} does not suit the model's code.\n{error}") from None
         speed_up(self.task.eval())
         #: The layout of the model's inputs.
         self.layout = reader.layout.without_labels()
         for column in self.layout.id_columns:
             if isinstance(column.vocabulary, Vocabulary):  # Open it now, before its files can be replaced.
-                column.vocabulary.open()
+                try:
+                    column.vocabulary.open()
+                except pa.ArrowInvalid:
+                    raise _damaged(reader, reader.described["tables"][column.table]["vocabulary"]) from None
         # A method of this object would make a cycle, and a server's earlier scorers would then stay in memory.
         self._look_up = partial(look_up, self.job, weights)
         self._retriever = Retriever(reader, self.task, self._look_up) if isinstance(self.task, RetrievalTask) else None
@@ -130,3 +135,7 @@ def _preserve_random_state() -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+def _damaged(reader: ExportReader, name: str) -> UserError:
+    return UserError(f"{reader.store.location}/{name} is damaged. Copy it again, or export the run again.")

@@ -14,7 +14,7 @@ from orchestrator.data.sources import CACHE_FOLDER
 from orchestrator.errors import UserError
 from orchestrator.serving.export import describe, with_checkpoint, write_export
 from orchestrator.serving.export_folder import DESCRIPTION
-from orchestrator.serving.export_reader import ExportReader
+from orchestrator.serving.export_reader import DEFAULT_MEMORY_BYTES, ExportReader
 from orchestrator.serving.stored_code import MODEL_FILE, check_visible_source, code_notice
 from orchestrator.store import FolderStore, Store, open_store, read_optional
 from orchestrator.store.scratch import default_scratch_folder, scratch_folder
@@ -41,6 +41,7 @@ def as_export(
         if choice != NEWEST:
             raise UserError(f"{location} is an export, which has only one step. Give its run folder to choose one.")
         reader = ExportReader(store.location)
+        reader.verify(DEFAULT_MEMORY_BYTES)
         checked = check(reader)
         if notice := code_notice(store.location, reader.job, read_optional(store, MODEL_FILE) is not None):
             warn(notice)

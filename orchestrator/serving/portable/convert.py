@@ -32,7 +32,7 @@ def write_graphs(export: Path, folder: Path, file_format: str, table_bytes: int,
         precision = reader.job.precision.model_copy(update={"dense": "fp32"})
         reader.job = reader.job.model_copy(update={"precision": precision})
     scorer = Scorer(reader, reader.weights())
-    beside = _tables_beside(reader, table_bytes)
+    beside = reader.tables_beyond(table_bytes)
     graphs = {}
     differences = []
     for inputs in GraphInputs.of(scorer, beside):
@@ -51,16 +51,6 @@ def write_graphs(export: Path, folder: Path, file_format: str, table_bytes: int,
     files = sorted(path.name for path in folder.iterdir())
     (folder / DESCRIPTION).write_bytes(as_json(kept | {"tables": tables, "graphs": graphs, "files": files}))
     return max(differences)
-
-
-def _tables_beside(reader: ExportReader, table_bytes: int) -> set[str]:
-    sizes = {name: reader.table_file(name).size_bytes for name in reader.job.tables}
-    beside = set()
-    for name in sorted(sizes, key=sizes.__getitem__):
-        table_bytes -= sizes[name]
-        if table_bytes < 0:
-            beside.add(name)
-    return beside
 
 
 def _write_checked(scorer: Scorer, inputs: GraphInputs, path: Path) -> float:

@@ -43,7 +43,7 @@ def save(graph: nn.Module, inputs: GraphInputs, example: Sequence[np.ndarray], p
         tensors = tuple(map(torch.from_numpy, example))
         program = torch.export.export(graph.eval(), tensors, dynamic_shapes={"tensors": tuple(shapes)})
     with _quietly():
-        program = without_fbgemm(program)
+        program = without_fbgemm(program, for_onnx=path.suffix == ".onnx")
         if path.suffix == ".pt2":
             torch.export.save(program, path)
         else:

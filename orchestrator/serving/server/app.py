@@ -16,7 +16,7 @@ from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from orchestrator.errors import UserError, warn
+from orchestrator.errors import StorageError, UserError, warn
 from orchestrator.serving import model
 from orchestrator.serving.scorer import Scorer
 from orchestrator.serving.server import Limits, messages
@@ -79,6 +79,10 @@ def build_app(source: Source, limits: Limits, token: str | None, threads: int) -
     @app.get("/health", response_model_exclude_none=True)
     async def health() -> messages.Health:
         """Say which step answers. This needs no token."""
+        try:
+            source.check()
+        except StorageError as error:
+            raise HTTPException(503, str(error)) from None
         is_stale = source.error or source.stale_s > _STALE_AFTER_S
         return messages.Health(
             step=source.step, stale_s=round(source.stale_s, 1) if is_stale else None, error=source.error
@@ -196,6 +200,8 @@ class _Service:
                 return _as_response(score(scorer, body) | {"step": scorer.reader.step})
         except UserError as error:
             raise HTTPException(400, str(error)) from None
+        except StorageError as error:
+            raise HTTPException(503, str(error)) from None
         except Exception:
             warn(traceback.format_exc())
             raise HTTPException(500, "The model has failed on these rows. The server's log has the error.") from None

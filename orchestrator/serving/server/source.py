@@ -4,11 +4,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 from orchestrator.checkpoint.history import NEWEST, Choice, History
 from orchestrator.checkpoint.manifest import Manifest, Point, manifest_key, saved_points
 from orchestrator.control.commands import read_status
-from orchestrator.errors import ShardwiseError, StorageError
+from orchestrator.control.holder import find_holder
+from orchestrator.errors import ShardwiseError, StorageError, UserError
 from orchestrator.serving.export_folder import DESCRIPTION
 from orchestrator.serving.export_reader import ExportReader
 from orchestrator.serving.scorer import Scorer
@@ -27,7 +29,7 @@ Prepare = Callable[[Scorer], None]
 
 
 class Source:
-    """A model that stays as it is."""
+    """What the app needs of a model's source."""
 
     def __init__(self, scorer: Scorer) -> None:
         self._scorer = scorer
@@ -44,6 +46,9 @@ class Source:
         """The time since the model was last known to be the newest."""
         return 0.0
 
+    def check(self) -> None:
+        """Raises StorageError if it can no longer answer."""
+
     @contextmanager
     def scorer(self) -> Iterator[Scorer]:
         with self._in_use:
@@ -52,6 +57,28 @@ class Source:
     @contextmanager
     def running(self) -> Iterator[None]:
         yield
+
+
+class ExportSource(Source):
+    """An export, which stays as it was loaded."""
+
+    def __init__(self, location: str, memory_bytes: float, prepare: Prepare, say: Callable[[str], None]) -> None:
+        reader = ExportReader(location)
+        weights = reader.weights(memory_bytes)
+        self._watch = reader.watch(memory_bytes)
+        reader.verify()
+        if notice := code_notice(reader.store.location, reader.job, reader.model_code() is not None):
+            say(notice)
+        super().__init__(Scorer(reader, weights))
+        prepare(self._scorer)
+
+    def check(self) -> None:
+        self._watch.check()
+
+    @contextmanager
+    def scorer(self) -> Iterator[Scorer]:
+        with self._watch.unchanged():
+            yield self._scorer
 
 
 class RunSource(Source):
@@ -133,15 +160,12 @@ class RunSource(Source):
 
 
 def open_source(location: str, memory_bytes: float, prepare: Prepare, say: Callable[[str], None]) -> Source:
-    store = open_store(location)
-    if read_optional(store, DESCRIPTION) is None:
+    store = None if Path(location).expanduser().is_file() else open_store(location)
+    if store and read_optional(store, DESCRIPTION) is not None:
+        return ExportSource(location, memory_bytes, prepare, say)
+    if store and (saved_points(store) or find_holder(store)):
         return RunSource(store, memory_bytes, prepare, say)
-    reader = ExportReader(location)
-    if notice := code_notice(store.location, reader.job, reader.model_code() is not None):
-        say(notice)
-    scorer = Scorer(reader, reader.weights(memory_bytes))
-    prepare(scorer)
-    return Source(scorer)
+    raise UserError(f"{location} holds no run and no export. Give the --run-dir of `train`, or the -o of `export`.")
 
 
 def _wait_for_first_checkpoint(run: Store, say: Callable[[str], None]) -> None:
