@@ -1,7 +1,6 @@
 """TorchRec's jagged tensors call operators of fbgemm. These are the same in plain torch, which every runtime has."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,18 +9,18 @@ from torch.export import ExportedProgram
 from orchestrator.tasks import sequences
 
 
-def without_fbgemm(program: ExportedProgram, for_onnx: bool) -> ExportedProgram:
+def without_fbgemm(program: ExportedProgram) -> ExportedProgram:
     if _fbgemm_operators(program):
         fbgemm = torch.ops.fbgemm
-        replacements: dict[Any, Any] = {
-            fbgemm.asynchronous_complete_cumsum.default: _offsets,
-            fbgemm.offsets_range.default: _positions,
-            fbgemm.jagged_to_padded_dense.default: _padded,
-            fbgemm.jagged_to_padded_dense_forward.default: _padded,
-        }
-        if for_onnx:
-            replacements[torch.ops.aten.segment_reduce.default] = _bag_sums
-        program = program.run_decompositions(replacements)
+        program = program.run_decompositions(
+            {
+                fbgemm.asynchronous_complete_cumsum.default: _offsets,
+                torch.ops.aten.segment_reduce.default: _bag_sums,
+                fbgemm.offsets_range.default: _positions,
+                fbgemm.jagged_to_padded_dense.default: _padded,
+                fbgemm.jagged_to_padded_dense_forward.default: _padded,
+            }
+        )
     if left := _fbgemm_operators(program):
         raise NotImplementedError(f"it calls {left[0]}, which only fbgemm has")
     return program

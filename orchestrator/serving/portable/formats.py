@@ -4,6 +4,7 @@ import importlib.util
 import inspect
 import logging
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -43,11 +44,20 @@ def save(graph: nn.Module, inputs: GraphInputs, example: Sequence[np.ndarray], p
         tensors = tuple(map(torch.from_numpy, example))
         program = torch.export.export(graph.eval(), tensors, dynamic_shapes={"tensors": tuple(shapes)})
     with _quietly():
-        program = without_fbgemm(program, for_onnx=path.suffix == ".onnx")
+        program = without_fbgemm(program)
         if path.suffix == ".pt2":
+            _allow_one_row(program)
             torch.export.save(program, path)
         else:
             _save_onnx(program, inputs, path)
+
+
+def _allow_one_row(program: ExportedProgram) -> None:
+    """Tracing assumes two rows or more, and asserts that of any count of ids that the model equates to the rows."""
+    for node in list(program.graph.nodes):
+        if str(node.target) == "aten._assert_scalar.default" and re.search(r"expression u\d+ >= 2 on", node.args[1]):
+            program.graph.erase_node(node)
+    program.graph_module.recompile()
 
 
 def _save_onnx(program: ExportedProgram, inputs: GraphInputs, path: Path) -> None:
