@@ -13,7 +13,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 _FLOAT = ir.FloatType()
+_BYTE = ir.IntType(8)
 _INT = ir.IntType(32)
+_LONG = ir.IntType(64)
 
 
 class Vector(types.Type):
@@ -53,6 +55,49 @@ load4 = _loader(Vector(4))
 load16 = _loader(Vector(16))
 load_int32 = _loader(types.int32)
 load_int64 = _loader(types.int64)
+
+
+@intrinsic
+def load_bytes8(typing: Any, address: Any) -> Any:
+    """Load eight bytes from any address, as a little-endian number."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(builder.inttoptr(values[0], _LONG.as_pointer()), align=1)
+
+    return types.uint64(types.int64), build
+
+
+@intrinsic
+def copy_bytes16(typing: Any, target: Any, source: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        target, source = (builder.inttoptr(value, ir.VectorType(_BYTE, 16).as_pointer()) for value in values)
+        builder.store(builder.load(source, align=1), target, align=1)
+
+    return types.void(types.int64, types.int64), build
+
+
+@intrinsic
+def equal_bytes64(typing: Any, address: Any, byte: Any) -> Any:
+    """Return a bit for each of the 64 bytes at an address, which is set if it equals `byte`."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = ir.VectorType(_BYTE, 64)
+        found = builder.load(builder.inttoptr(values[0], kind.as_pointer()), align=1)
+        first = builder.insert_element(kind(None), values[1], _INT(0))
+        wanted = builder.shuffle_vector(first, first, ir.VectorType(_INT, 64)(None))
+        return builder.bitcast(builder.icmp_unsigned("==", found, wanted), _LONG)
+
+    return types.uint64(types.int64, types.uint8), build
+
+
+@intrinsic
+def lowest_bit(typing: Any, bits: Any) -> Any:
+    """Return the number of the lowest bit that is set."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.cttz(values[0], cgutils.false_bit)
+
+    return types.int64(types.uint64), build
 
 
 @intrinsic

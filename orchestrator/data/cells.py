@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orchestrator.data import arrays
+from orchestrator.data import arrays, plain_text
 from orchestrator.data.arrays import matches, refuse
 from orchestrator.data.dialect import GROUPED
 from orchestrator.data.rules import ValueRules
@@ -82,6 +82,8 @@ def _parsed(values: pa.Array, rules: ValueRules, problem: str) -> pa.Array:
     else:
         possible_marks = ["."]
     if mark == "." and "," not in possible_marks:
+        if (whole := plain_text.whole_numbers(cells)) is not None:
+            return whole
         with suppress(pa.ArrowInvalid):
             return cells.cast(pa.float64())
 

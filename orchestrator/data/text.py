@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from orchestrator.data import plain_text
 from orchestrator.data.dialect import UNIT_SEPARATOR, Dialect, rows_of
 from orchestrator.data.escapes import count_quotes, with_doubled_quotes
 from orchestrator.data.file_start import MAX_LINE_BYTES, as_utf8, decompressed, too_long
@@ -73,40 +74,12 @@ class CsvBlock:
         if len(separator.encode()) > 1:  # Arrow takes only a separator of one byte.
             content = content.replace(separator.encode(), UNIT_SEPARATOR.encode())
             separator = UNIT_SEPARATOR
-        invalid_rows: list[str] = []
-
-        def skip_invalid(row: pyarrow.csv.InvalidRow) -> str:
-            invalid_rows.append(row.text)
-            return "skip"
-
-        # Arrow knows the fields by their positions, because a header's names may be empty or repeated.
-        positions = {name: str(number) for number, name in enumerate(dialect.names)}
-        fields = [positions[name] for name in names]
-        table = pyarrow.csv.read_csv(
-            pa.BufferReader(content),
-            pyarrow.csv.ReadOptions(
-                use_threads=False, block_size=len(content) + 1, column_names=list(map(str, range(len(dialect.names))))
-            ),
-            pyarrow.csv.ParseOptions(
-                delimiter=separator,
-                quote_char=dialect.quotes and '"',
-                newlines_in_values=dialect.quoted_newlines,
-                invalid_row_handler=skip_invalid,
-            ),
-            pyarrow.csv.ConvertOptions(
-                check_utf8=False,
-                column_types=dict.fromkeys(fields, pa.large_string()),
-                include_columns=fields,
-                null_values=[""],
-                strings_can_be_null=True,
-            ),
-        )
-        # A line with nothing but separators and quotes is blank, and does not count as a bad row.
-        self.ragged = sum(bool(text.replace(separator, "").replace('"', "").strip()) for text in invalid_rows)
-        if dialect.quotes and not dialect.quoted_newlines and b'"' in content:
-            self._check_one_row_per_line(content, len(table) + len(invalid_rows))
-
-        cells = [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
+        positions = {name: number for number, name in enumerate(dialect.names)}
+        wanted = [positions[name] for name in names]
+        has_quotes = dialect.quotes and b'"' in content
+        cells = None if has_quotes else plain_text.split_lines(content, separator, len(dialect.names), wanted)
+        if cells is None:
+            cells = self._parse_with_arrow(content, separator, wanted)
         blanks = [blank for blank in (b" ", b"\t") if blank != separator.encode()]
         may_need_trimming = not content.isascii() or any(blank in content for blank in blanks)
         if may_need_trimming:
@@ -132,6 +105,41 @@ class CsvBlock:
             hint = f"A value that holds a {self._dialect.separator!r} needs quotes around it, with no space before them"
         hint += self._backslash_hint(line)
         return f"{self._place(line)}: it has {count or 'other'} fields, and the file has {width} columns. {hint}"
+
+    def _parse_with_arrow(self, content: bytes, separator: str, wanted: Sequence[int]) -> list[pa.Array]:
+        dialect = self._dialect
+        invalid_rows: list[str] = []
+
+        def skip_invalid(row: pyarrow.csv.InvalidRow) -> str:
+            invalid_rows.append(row.text)
+            return "skip"
+
+        # Arrow knows the fields by their positions, because a header's names may be empty or repeated.
+        fields = list(map(str, wanted))
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(content),
+            pyarrow.csv.ReadOptions(
+                use_threads=False, block_size=len(content) + 1, column_names=list(map(str, range(len(dialect.names))))
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=separator,
+                quote_char=dialect.quotes and '"',
+                newlines_in_values=dialect.quoted_newlines,
+                invalid_row_handler=skip_invalid,
+            ),
+            pyarrow.csv.ConvertOptions(
+                check_utf8=False,
+                column_types=dict.fromkeys(fields, pa.large_string()),
+                include_columns=fields,
+                null_values=[""],
+                strings_can_be_null=True,
+            ),
+        )
+        # A line with nothing but separators and quotes is blank, and does not count as a bad row.
+        self.ragged = sum(bool(text.replace(separator, "").replace('"', "").strip()) for text in invalid_rows)
+        if dialect.quotes and not dialect.quoted_newlines and b'"' in content:
+            self._check_one_row_per_line(content, len(table) + len(invalid_rows))
+        return [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
 
     def _first_ragged_row(self) -> tuple[int, int]:
         """Return that row's line and its number of fields, or (1, 0) if Python's parser finds no such row."""
