@@ -3,6 +3,7 @@
 import copy
 import itertools
 import json
+import platform
 
 import pytest
 import torch
@@ -14,9 +15,26 @@ from tests.support.reference import expected_weights
 from tests.support.runs import assert_same
 
 
-@pytest.mark.skipif(not products._HAS_ONEDNN, reason="oneDNN is used only on x86-64")
+@pytest.fixture
+def onednn(monkeypatch):
+    """Use oneDNN also on a processor where it is not the faster library."""
+    if platform.machine() != "x86_64":
+        pytest.skip("oneDNN is used only on x86-64")
+    monkeypatch.setattr(products, "USES_ONEDNN", True)
+
+
+@pytest.mark.parametrize(
+    ("vendor", "instructions", "expected"),
+    [("AuthenticAMD", "AVX512", True), ("AuthenticAMD", "AVX2", False), ("GenuineIntel", "AVX512", False)],
+)
+def test_onednn_is_chosen_by_the_processor(onednn, monkeypatch, vendor, instructions, expected):
+    monkeypatch.setattr(products.Path, "read_text", lambda _: f"vendor_id\t: {vendor}\n")
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: instructions)
+    assert products._onednn_is_faster() == expected
+
+
 @pytest.mark.parametrize("shape", [(700, 40), (70, 10, 40)])
-def test_large_linear_layers_through_onednn_match_torchs(shape):
+def test_large_linear_layers_through_onednn_match_torchs(onednn, shape):
     torch.manual_seed(0)
     plain = nn.Sequential(nn.Linear(40, 300), nn.ReLU(inplace=True), nn.Linear(300, 50, bias=False), nn.Tanh())
     products.speed_up(quick := copy.deepcopy(plain))
@@ -32,8 +50,7 @@ def test_large_linear_layers_through_onednn_match_torchs(shape):
         assert torch.equal(quick(given), plain(given))
 
 
-@pytest.mark.skipif(not products._HAS_ONEDNN, reason="oneDNN is used only on x86-64")
-def test_onednn_is_given_no_slice_of_a_wider_tensor(monkeypatch):
+def test_onednn_is_given_no_slice_of_a_wider_tensor(onednn, monkeypatch):
     factors, real = [], products.onednn_linear
     monkeypatch.setattr(products, "onednn_linear", lambda *given: factors.extend(given[:2]) or real(*given))
     products.speed_up(layer := nn.Linear(128, 64))

@@ -1,6 +1,10 @@
-"""Run large linear layers on oneDNN. torch uses MKL for float32 matrix products, which is half as fast on AMD."""
+"""Run large linear layers on oneDNN, on AMD's processors with AVX-512.
 
-import platform
+torch uses MKL for float32 matrix products, which is half as fast there. On AMD's with only AVX2, MKL is the faster one.
+"""
+
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,14 +15,23 @@ from orchestrator.models.torch_private import onednn_linear
 #: With fewer multiplications than this, or with a narrower weight matrix, calling oneDNN costs more than it saves.
 _LEAST_WORK = 2**22
 _LEAST_WIDTH = 8
-#: Whether this machine can use oneDNN.
-_HAS_ONEDNN = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
+
+
+def _onednn_is_faster() -> bool:
+    if torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512":
+        with suppress(OSError):
+            return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+    return False
+
+
+#: It follows from the processor alone and not from a timing, so that equal machines round alike.
+USES_ONEDNN = _onednn_is_faster()
 
 
 def speed_up(model: nn.Module) -> None:
     """Switch the model's `nn.Linear` layers, but not subclasses, to oneDNN. They keep their parameters and hooks."""
     for layer in model.modules():
-        if _HAS_ONEDNN and type(layer) is nn.Linear and min(layer.weight.shape) >= _LEAST_WIDTH:
+        if USES_ONEDNN and type(layer) is nn.Linear and min(layer.weight.shape) >= _LEAST_WIDTH:
             layer.__class__ = Linear
 
 
@@ -44,7 +57,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def _suits_onednn(input: Tensor, weight: Tensor) -> bool:
     is_plain = type(input) is Tensor and input.is_cpu and input.layout == torch.strided and not input.is_nested
     is_float32 = input.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    is_supported = _HAS_ONEDNN and is_plain and is_float32 and input.shape[-1:] == weight.shape[1:]
+    is_supported = USES_ONEDNN and is_plain and is_float32 and input.shape[-1:] == weight.shape[1:]
     return is_supported and min(weight.shape) >= _LEAST_WIDTH
 
 
