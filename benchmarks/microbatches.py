@@ -4,6 +4,7 @@ import shutil
 import statistics
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.harness import BATCH, Shape, publish, quietly, spread, table, write_job
+from tests.support.forked import forked_backend
 from tests.support.runs import Case
 
 ROUNDS, WARM_STEPS, TIMED_STEPS = 5, 4, 20
@@ -107,7 +109,8 @@ def bytes_sent(folder: Path) -> None:
 
     def in_a_run(workers: int, steps: int, exchange: str) -> int:
         before = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
-        run(case, workers, steps, tables__C0__sharding="row_wise", tables__C0__exchange=exchange)
+        on_own_nodes = partial(forked_backend, nodes="abcd")  # the workers of one node would share memory instead
+        run(case, workers, steps, backend=on_own_nodes, tables__C0__sharding="row_wise", tables__C0__exchange=exchange)
         return psutil.net_io_counters(pernic=True)["lo"].bytes_sent - before
 
     rows = []

@@ -5,6 +5,7 @@ import itertools
 import os
 import statistics
 import time
+from unittest import mock
 
 import numba
 import numpy as np
@@ -13,6 +14,7 @@ import torch.distributed as dist
 
 from benchmarks.harness import Shape, publish, spread, table
 from orchestrator.checkpoint.fill import fill
+from orchestrator.embeddings import collection
 from orchestrator.embeddings.backends.cuda import CudaBackend
 from orchestrator.embeddings.collection import ShardedTables
 from orchestrator.embeddings.features import IdBatch
@@ -34,9 +36,9 @@ def built(dim: int, kernel: str, own_memory: bool) -> ShardedTables:
     for rows in plan.held_by(0).values():
         arena.claim(rows)
         fill(None, 0, arena.tables, [rows], arena.put)
-    return ShardedTables(
-        job, plan, arena, cpu := torch.device("cpu"), backend=CudaBackend(job, plan, arena, cpu) if own_memory else None
-    )
+    # The CUDA backend leaves the rows in fbgemm's own memory, also on a CPU.
+    with mock.patch.object(collection, "backend_for", CudaBackend if own_memory else collection.backend_for):
+        return ShardedTables(job, plan, arena, torch.device("cpu"))
 
 
 @numba.njit
@@ -68,7 +70,7 @@ def compare(sides: list[ShardedTables], dim: int, zipf: bool) -> tuple[object, .
         ids = IdBatch(np.full((26, BATCH), IDS, np.int32), values, np.empty(0), np.array([BATCH]))
         gradient = torch.randn(BATCH, 26 * dim)
         for tables, taken_ns in zip(sides, times_ns, strict=True):
-            output = tables.look_up(tables.start_input_dist(ids), step, StepMonitor()).outputs[0]._sums
+            output = tables.look_up(tables.start_input_dist(ids), step, StepMonitor()).wait()[0]._sums
             began_at = time.perf_counter()
             output.backward(gradient)
             taken_ns.append((time.perf_counter() - began_at) * 1e9 / len(values))

@@ -17,9 +17,11 @@ from orchestrator.checkpoint.history import History
 from orchestrator.checkpoint.manifest import _checksum, manifest_key, read_manifest, saved_steps
 from orchestrator.checkpoint.reader import files_of, find_damage
 from orchestrator.driver import checkpoint_schedule, replicas
+from orchestrator.embeddings.host_reads import HostReads
 from orchestrator.embeddings.storage.arena import Arena
+from orchestrator.embeddings.streams import SideStream
 from orchestrator.embeddings.tracking import dirty_bits
-from orchestrator.embeddings.tracking.undo_log import UndoLog
+from orchestrator.embeddings.tracking.undo_log import Change, UndoLog
 from orchestrator.errors import ShardwiseError, UserError
 from orchestrator.job.sections import Checkpoint
 from orchestrator.store.folder import FolderStore
@@ -290,8 +292,8 @@ def test_the_undo_log_of_a_device_holds_each_row_once_however_often_it_changes()
     bits.by_table["t"].zero_()
     log.add_savepoint(0)
     for ids in torch.tensor([[1, 2, 2], [2, 1, 5]] * 100):
-        if len(first := bits.mark_changed({"t": ids})[0]):
-            log.record("t", first, first, {"weight": weight})
+        if len(first := bits.mark_changed({"t": ids}, HostReads(SideStream(torch.device("cpu"))))()[0]):
+            log.record([Change("t", first, first, {"weight": weight})])
         weight[ids] += 1
     log.roll_back(0, arena)
     assert not weight.any()

@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from collections import Counter
+from contextlib import ExitStack
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -24,9 +25,10 @@ from orchestrator.data.batches import Batch
 from orchestrator.driver import hang_detection
 from orchestrator.driver.worker_state import WorkerState
 from orchestrator.embeddings import collection, sharding, torchrec_private
-from orchestrator.embeddings.backends.cuda import CudaBackend
 from orchestrator.embeddings.backends.zero_norm_guard import ZeroNormGuard
+from orchestrator.embeddings.host_reads import HostReads
 from orchestrator.embeddings.storage.arena import Arena
+from orchestrator.embeddings.streams import SideStream
 from orchestrator.embeddings.tracking import dirty_bits
 from orchestrator.embeddings.tracking.undo_log import UndoLog
 from orchestrator.job.schema import Job
@@ -41,6 +43,7 @@ from orchestrator.worker.status import WorkerStatus
 from orchestrator.worker.step import Stepper, pipelined
 from planner.microbatches import BatchSplit
 from planner.plan import Placement, Plan, Rows
+from tests.support.as_gpu import gpu_patches
 from tests.support.forked import forked_backend
 from tests.support.reference import expected_weights
 from tests.support.reference_rules import step_rows
@@ -51,13 +54,17 @@ CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 WORKERS, SAMPLES = 16, 4
 EVERYONE = range(WORKERS)
 PLAIN_SUM, TREE_SUM = {"allreduce in dense": 1}, {"alltoall_base in dense": 1, "allgather_base in dense": 1}
+POOLED_ROW_WISE = {"alltoall_base in default": 3, "reduce_scatter_base in default": 1, "allgather_base in default": 1}
 
 
 @pytest.fixture
 def one_of_16():
-    """This process is rank 0 of a group whose collectives do nothing."""
+    """This process is rank 0 of a group whose collectives do nothing, and it takes the code paths of a GPU."""
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=WORKERS)
-    yield
+    with ExitStack() as patches:
+        for patch in gpu_patches():
+            patches.enter_context(patch)
+        yield
     dist.destroy_process_group()
 
 
@@ -85,14 +92,18 @@ class Operations(TorchDispatchMode):
         return result
 
 
-class HostReads(TorchFunctionMode):
+class ReadsBack(TorchFunctionMode):
+    """Counts the calls that would wait for a GPU: copies to the host, and results whose size depends on the values."""
+
+    NAMES = ("cpu", "tolist", "item", "__bool__", "__int__", "nonzero", "unique", "unique_consecutive", "masked_select")
+
     def __init__(self):
         super().__init__()
         self.count = 0
 
     def __torch_function__(self, function, types, arguments=(), keywords=None):
-        is_from_fbgemm = "fbgemm_gpu" in sys._getframe(1).f_code.co_filename
-        self.count += function.__name__ in ("tolist", "item", "__bool__", "__int__", "nonzero") and not is_from_fbgemm
+        is_from_fbgemm = "fbgemm_gpu" in sys._getframe(1).f_code.co_filename  # it reads only its counters on the host
+        self.count += function.__name__ in self.NAMES and not is_from_fbgemm
         return function(*arguments, **(keywords or {}))
 
 
@@ -108,8 +119,7 @@ def one_step(tables, placement_of, microbatches=None):
     plan = Plan(WORKERS, {name: placement_of(number) for number, name in enumerate(job.tables)})
     undo_log = UndoLog(plan.held_by(0), 2**30)
     undo_log.add_savepoint(0)
-    with mock.patch.object(collection, "backend_for", CudaBackend):
-        sharded = collection.ShardedTables(job, plan, Arena(block_specs(job)), CPU, undo_log)
+    sharded = collection.ShardedTables(job, plan, Arena(block_specs(job)), CPU, undo_log)
     dense_group = dist.new_group()
     stepper = Stepper(job, sharded, DenseTrainer(job, build_model(job, model_class(job, None)), CPU), dense_group)
     floats = np.ones((SAMPLES, 1), np.float32)
@@ -118,10 +128,12 @@ def one_step(tables, placement_of, microbatches=None):
     batches = (Batch(floats, floats, lengths, np.full(lengths.size, step), sizes) for step in range(4))
     monitor = StepMonitor()
     inputs = pipelined(batches, sharded, monitor)
+    unread = []
     for step in range(3):
-        as_on_a_gpu = mock.patch("orchestrator.embeddings.tracking.undo_log.gather", lambda part, rows: part[rows])
-        with Operations(dense_group) as operations, HostReads() as reads, as_on_a_gpu:
-            stepper.train(next(inputs), step, monitor, lambda: False).read()
+        with Operations(dense_group) as operations, ReadsBack() as reads:
+            unread.append(stepper.train(next(inputs), step, monitor, lambda: False))
+            if step:
+                unread[step - 1].read()
     return operations.log, reads.count
 
 
@@ -130,30 +142,28 @@ def collectives_in(log):
 
 
 @pytest.mark.parametrize(
-    ("placement_of", "microbatches", "collectives", "reads", "most_operations"),
+    ("placement_of", "microbatches", "collectives"),
     [
-        (lambda n: Placement.whole(64, n % WORKERS), None, {"alltoall_base in default": 5} | PLAIN_SUM, 5, 125),
+        (lambda n: Placement.whole(64, n % WORKERS), None, {"alltoall_base in default": 5} | PLAIN_SUM),
+        (lambda _: Placement(64, "row_wise", EVERYONE), None, POOLED_ROW_WISE | PLAIN_SUM),
+        (lambda n: Placement.whole(64, n % WORKERS, "rows"), 16, {"alltoall_base in default": 5} | TREE_SUM),
         (
             lambda _: Placement(64, "row_wise", EVERYONE, exchange="rows"),
             16,
             {"alltoall_base in default": 5} | TREE_SUM,
-            6,
-            300,
         ),
         (
             lambda _: Placement(64, "replicated", EVERYONE, exchange="rows"),
             16,
             {"allgather_base in default": 3} | TREE_SUM,
-            3,
-            295,
         ),
     ],
-    ids=["table-wise", "row-wise", "replicated"],
+    ids=["table-wise", "row-wise", "table-wise rows", "row-wise rows", "replicated"],
 )
-def test_a_step_of_one_rank_of_16(one_of_16, placement_of, microbatches, collectives, reads, most_operations):
-    log, found_reads = one_step(26, placement_of, microbatches)
-    assert (collectives_in(log), found_reads) == (collectives, reads)
-    assert len(log) <= most_operations
+def test_a_step_of_one_rank_of_16(one_of_16, placement_of, microbatches, collectives):
+    log, reads = one_step(26, placement_of, microbatches)
+    assert (collectives_in(log), reads) == (collectives, 1)
+    assert len(log) <= 150
 
 
 def test_the_bottom_mlp_runs_while_the_embeddings_travel(one_of_16):
@@ -198,7 +208,7 @@ def test_the_real_cuda_modules_are_built_for_every_optimizer(one_of_16, placemen
     plan = Plan(WORKERS, {block.name: elsewhere if block.block.number else placement for block in blocks})
     node_groups = torchrec_private.NodeGroups(dist.new_group(range(8)), dist.new_group([0, 8]))
     environment = ShardingEnv.from_process_group(dist.group.WORLD)
-    backend = SimpleNamespace(in_arena=False, fused=True)
+    backend = SimpleNamespace(in_arena=False, fused=True, host_reads=None)
     with (
         FakeTensorMode(allow_non_fake_inputs=True),
         SlicingWithoutCuda(),
@@ -215,7 +225,7 @@ def test_the_real_cuda_modules_are_built_for_every_optimizer(one_of_16, placemen
                 builder.unpooled([one for own in builder.tables.values() for one in own])
             )
         else:
-            kernels = torchrec_private.kernels_of(builder.pooled({name: [name] for name in plan.tables}, False))
+            kernels = torchrec_private.kernels_of(builder.pooled({name: name for name in plan.tables}, False))
     held = plan.held_by(0)
     assert sorted(builder.names[alias] for kernel in kernels for alias in kernel.table_names) == sorted(held)
     for kernel in kernels:
@@ -237,7 +247,7 @@ def test_the_device_finds_the_first_touches_that_the_cpu_finds(seed):
     for _ in range(20):
         names = random.permutation(list(held))[: random.integers(1, 4)].tolist()
         rows = {name: torch.from_numpy(random.integers(len(held[name]), size=random.integers(9))) for name in names}
-        first, counts = on_device.mark_changed(rows)
+        first, counts = on_device.mark_changed(rows, HostReads(SideStream(CPU)))()
         for name, own in zip(counts, first.split(list(counts.values())), strict=True):
             assert own.tolist() == sorted(dirty_bits.mark_changed(on_cpu[name], rows[name]).tolist())
         assert all(torch.equal(on_cpu[name], bits) for name, bits in on_device.by_table.items())

@@ -12,7 +12,7 @@ from orchestrator.checkpoint import fingerprint
 from orchestrator.embeddings.backends.ordered_sum import Entries, sum_in_order, sum_in_order_on_device
 from orchestrator.errors import UserError
 from orchestrator.models.build import warnings_about
-from orchestrator.worker.all_reduce import TreeSum
+from orchestrator.worker.all_reduce import TreeSum, sum_subtrees
 from orchestrator.worker.buffers import BufferMerger
 from planner.microbatches import BatchSplit
 from planner.plan import Rows
@@ -180,25 +180,27 @@ def test_the_workers_subtrees_add_up_to_one_tree_whatever_their_number():
     for parts, workers in itertools.product(range(1, 20), range(1, 10)):
         values = torch.randn(parts, 64, generator=generator)
         split = BatchSplit(workers, parts)
-        total = TreeSum()
+        total, sums = TreeSum(), {}
         for subtree in itertools.chain(*split.subtrees):
-            shared = tree_sum(list(values[subtree.start : subtree.stop].clone()))
+            shared = sums[subtree.start] = tree_sum(list(values[subtree.start : subtree.stop].clone()))
             total.add(subtree.start, [shared, shared.view(-1)])  # as the gradients of two parameters that are added
-        assert [torch.equal(one, tree_sum(list(values))) for one in total.total()] == [True, True]
+        assert [torch.equal(one, tree_sum(list(values))) for one in (*total.total(), sum_subtrees(sums))] == [True] * 3
         assert [sample for rank in range(workers) for sample in split.share_of(rank, 17)] == list(range(17))
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_the_gpus_sum_of_gradients_has_the_order_of_the_cpus(seed):
     random = np.random.default_rng(seed)
-    parts = np.sort(random.integers(3, 12, 40)).astype(np.int32)
-    samples = torch.from_numpy(np.sort(random.integers(40, size=300)))
-    targets = torch.from_numpy(random.permutation(np.arange(300) % 7))
-    entries = Entries(samples, targets, samples)
+    parts = np.sort(random.integers(3, [4, 5, 12, 40][seed], 40)).astype(np.int32)
+    samples, sources = random.integers(40, size=(2, 300))
+    targets = random.permutation(np.arange(300) % 7)
+    weights = random.random(300, np.float32)
     gradient = torch.from_numpy(random.normal(size=(40, 8)).astype(np.float32))
-    on_cpu = sum_in_order(gradient, entries, parts, 7)
-    assert torch.equal(sum_in_order_on_device(gradient, entries, parts), on_cpu)
-    torch.testing.assert_close(on_cpu, torch.zeros(7, 8).index_add_(0, targets, gradient[samples]))
+    for entries in (Entries(sources, targets, samples), Entries(sources, targets, samples, weights)):
+        on_cpu = sum_in_order(gradient, entries, parts, 7)
+        assert torch.equal(sum_in_order_on_device(gradient, entries, parts, 7), on_cpu)
+    weighted = gradient[sources] * torch.from_numpy(weights)[:, None]
+    torch.testing.assert_close(on_cpu, torch.zeros(7, 8).index_add_(0, torch.from_numpy(targets), weighted))
 
 
 def test_an_evaluation_changes_no_buffer(tmp_path):

@@ -59,7 +59,6 @@ def stepped(job, staged):
         ids = IdBatch(np.ones((5, 2), np.int32), np.arange(10) % 2, np.empty(0, np.float32), np.array([2]))
         lookup = tables.look_up(tables.start_input_dist(ids), 0, StepMonitor())
         sum((embedding - 1).square().sum() for embedding in lookup.embeddings(range(2)).values()).backward()
-        lookup.collect_gradients()
         tables.update(lookup, StepMonitor())
         tables.shards.return_to_arena()
         rows = plan.held_by(0)["user"]

@@ -338,4 +338,5 @@ class WorkerPool:
 
 def _explain(report: str) -> str:
     first_line = report.splitlines()[0].lower()
-    return f"{LOST_CONNECTION}\n{report}" if "gloo" in first_line or "nccl" in first_line else f"failed: {report}"
+    is_lost_connection = any(name in first_line for name in ("gloo", "nccl", "shared memory link"))
+    return f"{LOST_CONNECTION}\n{report}" if is_lost_connection else f"failed: {report}"

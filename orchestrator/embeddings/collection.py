@@ -65,8 +65,12 @@ class Lookup:
     They are still on their way when it is made, and their first use waits for them.
     """
 
-    def __init__(self, wait: Callable[[], list[Output]], keys: Mapping[str, Sequence[str]]) -> None:
+    def __init__(
+        self, wait: Callable[[], list[Output]], keys: Mapping[str, Sequence[str]], log_old_rows: Callable[[], None]
+    ) -> None:
         """`keys` has the features of each column, with one for each of its table's column blocks."""
+        #: Adds the rows that the update will change to the undo log.
+        self.log_old_rows = log_old_rows
         self._wait = wait
         self._outputs: list[Output] | None = None
         self._keys = keys
@@ -83,10 +87,6 @@ class Lookup:
             column: found[keys[0]] if len(keys) == 1 else torch.cat([found[key] for key in keys], dim=1)
             for column, keys in self._keys.items()
         }
-
-    def collect_gradients(self) -> None:
-        for output in self.wait():
-            output.collect_gradients()
 
 
 def backend_for(job: Job, plan: Plan, arena: Arena, device: torch.device) -> Backend:
@@ -105,14 +105,19 @@ class ShardedTables:
         undo_log: UndoLog | None = None,
         earlier_steps: int = 0,
         node_groups: NodeGroups | None = None,
+        group: Any = None,
     ) -> None:
-        """The arena must hold this rank's rows already. `node_groups` are needed if the plan has a `node_size`."""
+        """The arena must hold this rank's rows already. `node_groups` are needed if the plan has a `node_size`.
+
+        The exchanges use the process group `group`, or else the default one.
+        """
         self._plan = plan
         self._arena = arena
         self._device = device
         self._earlier_steps = earlier_steps
         self._backend = backend_for(job, plan, arena, device)
-        builder = ModuleBuilder(job, plan, arena, device, self._backend, node_groups)
+        self.host_reads = self._backend.host_reads
+        builder = ModuleBuilder(job, plan, arena, device, self._backend, node_groups, group)
         split = BatchSplit(plan.workers, job.train.microbatches)
         features = _features(job, arena.tables, self._backend.fused)
         self._keys = defaultdict(list)
@@ -148,7 +153,9 @@ class ShardedTables:
         """Look up the rows that the workers have asked for, and begin to send them."""
         monitor.enter("exchange", waits_for="peers")
         arrivals = [input_dist.wait() for input_dist in pending.input_dists]
-        self._prepare_rows({name: ids for _, by_table in arrivals for name, ids in by_table.items()}, monitor)
+        log_old_rows = self._prepare_rows(
+            {name: ids for _, by_table in arrivals for name, ids in by_table.items()}, monitor
+        )
 
         output_dists = []
         stages = zip(self._groups, pending.requests, pending.input_dists, arrivals, strict=True)
@@ -171,10 +178,12 @@ class ShardedTables:
             monitor.enter("lookup")
             return [request.read_output(result) for request, result in zip(pending.requests, results, strict=True)]
 
-        return Lookup(wait, self._keys)
+        return Lookup(wait, self._keys, log_old_rows)
 
     def update(self, lookup: Lookup, monitor: StepMonitor) -> None:
         """Send the gradients that the lookup has collected to their rows, and apply the optimizer there."""
+        monitor.enter("checkpoint", waits_for="peers")  # a GPU's host may wait here for the step before
+        lookup.log_old_rows()
         for output in lookup.wait():
             monitor.enter("exchange", waits_for="peers")
             output.backward()
@@ -190,7 +199,8 @@ class ShardedTables:
             raise ShardwiseError(f"Table {min(self._arena.on_disk)} is on disk, and is no tensor. Export it instead.")
         return as_dtensors(self.shards, self._arena.tables, self._plan, self._device)
 
-    def _prepare_rows(self, ids_by_table: Mapping[str, Tensor], monitor: StepMonitor) -> None:
+    def _prepare_rows(self, ids_by_table: Mapping[str, Tensor], monitor: StepMonitor) -> Callable[[], None]:
+        """Make the rows resident and mark them. Returns what logs their old values."""
         changing = {}
         for table, ids in ids_by_table.items():
             will_update = torch.is_grad_enabled() and self._arena.tables[table].rule != "none"
@@ -198,7 +208,7 @@ class ShardedTables:
             if will_update:
                 changing[table] = rows
         monitor.enter("checkpoint")
-        self.changes.before_update(changing)
+        return self.changes.mark(changing)
 
 
 def _features(job: Job, tables: Mapping[str, TableSpec], is_fused: bool) -> list[Feature]:

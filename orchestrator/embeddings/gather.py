@@ -1,10 +1,18 @@
-"""A faster `index_select` for CPUs. torch's waits for memory at each row, while this prefetches the coming rows."""
+"""Copy rows out of tables, faster than `index_select`.
+
+On a CPU, torch's waits for memory at each row, while this prefetches the coming rows. On a GPU, a call for each table
+would take the host longer than the copies take the device.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
 
 import numba
 import numpy as np
 import torch
 from torch import Tensor
 
+from orchestrator.embeddings.features import to_device
 from orchestrator.simd import prefetch
 
 #: How many rows ahead the kernel prefetches.
@@ -18,6 +26,31 @@ def gather(values: Tensor, rows: Tensor) -> Tensor:
     taken = torch.empty(len(rows), values.shape[1], dtype=values.dtype)
     _gather(values.numpy().view(np.uint32), rows.long().numpy(), taken.numpy().view(np.uint32))
     return taken
+
+
+def gather_each(wanted: Sequence[tuple[Tensor, Tensor]]) -> list[Tensor]:
+    """`gather` for each pair of contiguous values and rows."""
+    if all(values.is_cpu for values, _ in wanted):
+        return [gather(values, rows) for values, rows in wanted]
+    return gather_each_on_device(wanted)
+
+
+def gather_each_on_device(wanted: Sequence[tuple[Tensor, Tensor]]) -> list[Tensor]:
+    """One of fbgemm's kernels has all its tables in one buffer. So those of one width are read in one operation."""
+    groups = defaultdict(list)
+    for number, (values, _) in enumerate(wanted):
+        groups[values.untyped_storage().data_ptr(), values.dtype, values.shape[1]].append(number)
+    copies: dict[int, Tensor] = {}
+    for (_, _, width), numbers in groups.items():
+        tables, rows = zip(*(wanted[number] for number in numbers), strict=True)
+        counts = [len(own) for own in rows]
+        offsets, repeats = to_device(np.array([[table.storage_offset() for table in tables], counts]), rows[0].device)
+        starts = offsets.repeat_interleave(repeats, output_size=sum(counts)).add(torch.cat(rows), alpha=width)
+        # This view has a row that starts at each value of the buffer.
+        end = max(int(table.storage_offset()) + table.numel() for table in tables)
+        windows = tables[0].as_strided((end - width + 1, width), (1, 1), 0)
+        copies.update(zip(numbers, windows[starts].split(counts), strict=True))
+    return [copies[number] for number in range(len(wanted))]
 
 
 @numba.njit("void(u4[:, ::1], i8[::1], u4[:, ::1])", cache=True, nogil=True)

@@ -26,8 +26,8 @@ class LocalShards:
     def __getitem__(self, table: str) -> Shard:
         return self._shards[table]
 
-    def mark_changed(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return self._backend.mark_changed(rows) if rows else {}
+    def mark_changed(self, rows: Mapping[str, Tensor]) -> Callable[[], dict[str, Tensor]]:
+        return self._backend.mark_changed(rows) if rows else lambda: {}
 
     def flush(self) -> None:
         """Call this after training steps and before `read`."""

@@ -4,8 +4,10 @@ A column block is a table of its own here. `planner/plan.py` lists the steps to 
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,6 +26,7 @@ from orchestrator.embeddings import torchrec_private
 from orchestrator.embeddings.backends.base import Backend
 from orchestrator.embeddings.backends.cuda import is_behind_cache
 from orchestrator.embeddings.backends.fused_update import fused_settings, padding_gain
+from orchestrator.embeddings.id_all_to_all import IdAllToAll
 from orchestrator.embeddings.storage.arena import Arena
 from orchestrator.embeddings.torchrec_private import NodeGroups
 from orchestrator.job.schema import Job
@@ -44,8 +47,18 @@ class TorchRecTable:
 
 class ModuleBuilder:
     def __init__(
-        self, job: Job, plan: Plan, arena: Arena, device: torch.device, backend: Backend, node_groups: NodeGroups | None
+        self,
+        job: Job,
+        plan: Plan,
+        arena: Arena,
+        device: torch.device,
+        backend: Backend,
+        node_groups: NodeGroups | None,
+        group: Any = None,
     ) -> None:
+        #: The process group of the exchanges.
+        self.group = group or dist.group.WORLD
+        self.host_reads = backend.host_reads
         #: For each table, what TorchRec gets in its place.
         self.tables = {
             name: _for_torchrec(f"t{number}", table, plan.tables[name], plan.workers)
@@ -70,19 +83,24 @@ class ModuleBuilder:
         """How the rows exchange encodes what it sends."""
         return self._codecs[CommOp.SEQUENCE_EMBEDDINGS_ALL_TO_ALL.name] if self._codecs else QuantizedCommCodecs()
 
-    def pooled(self, keys: Mapping[str, list[str]], weighted: bool) -> Any:
-        """An `EmbeddingBagCollection` of the tables in `keys`, each with the keys of its features."""
+    def pooled(self, features: Mapping[str, str], weighted: bool) -> Any:
+        """An `EmbeddingBagCollection`. `features` has the table of each key, in the order of a batch's keys."""
+        keys = defaultdict(list)
+        for key, name in features.items():
+            keys[name].append(key)
         tables = [table for name in keys for table in self.tables[name]]
         configs = [_config(EmbeddingBagConfig, table, keys[table.spec.name]) for table in tables]
         # It always sums: TorchRec's mean treats gradients differently under different shardings.
         collection = EmbeddingBagCollection(configs, weighted, torch.device("meta"))
-        return self._shard(collection, collection.embedding_bags, tables, EmbeddingBagCollectionSharder)
+        return self._shard(collection, collection.embedding_bags, tables, EmbeddingBagCollectionSharder, list(features))
 
     def unpooled(self, tables: Sequence[TorchRecTable]) -> Any:
         """An `EmbeddingCollection`, in which each table has one feature. The tables must have the same width."""
         configs = [_config(EmbeddingConfig, table, [table.alias]) for table in tables]
         collection = EmbeddingCollection(configs, torch.device("meta"))
-        return self._shard(collection, collection.embeddings, tables, EmbeddingCollectionSharder)
+        return self._shard(
+            collection, collection.embeddings, tables, EmbeddingCollectionSharder, [table.alias for table in tables]
+        )
 
     def local_kernel(self, tables: Sequence[TorchRecTable]) -> Any:
         """One fbgemm kernel that looks up single rows of whole tables. They must have the same `kernel_group`."""
@@ -107,14 +125,18 @@ class ModuleBuilder:
             group += f" {table.padded_dim}"  # a shared cache would be as wide as its widest table
         return group
 
-    def _shard(self, collection: Any, modules: Any, tables: Sequence[TorchRecTable], sharder_class: Any) -> Any:
+    def _shard(
+        self, collection: Any, modules: Any, tables: Sequence[TorchRecTable], sharder_class: Any, keys: list[str]
+    ) -> Any:
         for table in tables:
             settings = self._kernel_settings(table.spec)
             torchrec_private.set_fused_settings(modules[table.alias].weight, settings, self.kernel_group(table.spec))
         sharder = sharder_class(qcomm_codecs_registry=self._codecs)
         with self._building():
             placements = torchrec_plan(collection, tables, self._plan.workers, self._device.type, sharder)
-            return sharder.shard(collection, placements, ShardingEnv.from_process_group(dist.group.WORLD), self._device)
+            sharded = sharder.shard(collection, placements, ShardingEnv.from_process_group(self.group), self._device)
+        torchrec_private.replace_id_all_to_all(sharded, keys, partial(IdAllToAll, self.host_reads))
+        return sharded
 
     def _building(self) -> Any:
         """The kernels work in the arena if the backend's do. Otherwise their own memory is left unfilled."""

@@ -11,7 +11,9 @@ from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import PoolingMode
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import SplitTableBatchedEmbeddingBagsCodegen as Kernel
 from torch import Tensor
+from torchrec import KeyedJaggedTensor
 from torchrec.distributed.batched_embedding_kernel import BaseBatchedEmbedding, BaseBatchedEmbeddingBag
+from torchrec.distributed.dist_data import KJTAllToAllTensorsAwaitable
 from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 from torchrec.distributed.sharding import twrw_sharding
@@ -55,6 +57,37 @@ def is_pooled(kernel: Kernel) -> bool:
 def feature_counts(kernel: Kernel) -> list[int]:
     """How many features look up each of a kernel's tables."""
     return np.bincount(kernel.feature_table_map).tolist()
+
+
+def replace_id_all_to_all(sharded: Any, keys: list[str], make: Callable[[Any, list[int], int], Any]) -> None:
+    """`make` gets the group, each rank's number of features and the stagger. `keys` are those of every batch."""
+    sharded._create_input_dist(keys)  # TorchRec would do that at the first batch
+    sharded._has_uninitialized_input_dist = False
+    for input_dist in sharded._input_dists:
+        theirs = input_dist._dist
+        if theirs._pg.size() > 1:
+            input_dist._dist = make(theirs._pg, theirs._splits, theirs._stagger)
+
+
+class IdsInFlight(KJTAllToAllTensorsAwaitable):
+    """TorchRec's exchange of ids. It is told how many arrive for each feature, and so need not ask the device."""
+
+    def __init__(self, counts: list[int], **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._counts = counts
+
+    def _wait_impl(self) -> KeyedJaggedTensor:
+        for work in self._awaitables:
+            work.wait()
+        lengths, ids, *any_weights = self._output_tensors
+        weights = any_weights[0] if any_weights else None
+        slots = self._input.stride()
+        if len(lengths):  # they come sender after sender, and the lookup takes them feature after feature
+            permute = torch.ops.fbgemm.permute_2D_sparse_data
+            lengths, ids, weights = permute(self._recat, lengths.view(-1, slots), ids, weights, len(ids))
+        return KeyedJaggedTensor(
+            self._keys, ids, weights, lengths.view(-1), stride=self._workers * slots, length_per_key=self._counts
+        )
 
 
 def replace_backward(kernel: Kernel, backward: Backward) -> None:

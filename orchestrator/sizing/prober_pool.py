@@ -30,7 +30,8 @@ class _ProberActor:
 
         from orchestrator.sizing.probes import Prober
 
-        self._prober = Prober(rendezvous, device, ray.util.get_node_ip_address(), threads)
+        node = ray.get_runtime_context().get_node_id()
+        self._prober = Prober(rendezvous, device, node, ray.util.get_node_ip_address(), threads)
 
     def call(self, method: str, *arguments: Any) -> Any:
         return getattr(self._prober, method)(*arguments)

@@ -46,11 +46,11 @@ _STEP_PARTS = ("lookup", "update", "dense", "exchange", "all-reduce")
 class Prober:
     """A worker that runs probes. A probe is a few timed steps of one synthetic job."""
 
-    def __init__(self, rendezvous: RendezvousStore, device: str, address: str, threads: int) -> None:
+    def __init__(self, rendezvous: RendezvousStore, device: str, node: str, address: str, threads: int) -> None:
         prepare_process()
         torch.set_num_threads(threads)
         self._device = torch.device("cuda", 0) if device == "cuda" else torch.device("cpu")
-        self._groups = ProcessGroups(rendezvous, WorkerStatus(""), self._device, address)
+        self._groups = ProcessGroups(rendezvous, WorkerStatus(node), self._device, address)
         gc.freeze()
 
     def gpu(self) -> tuple[str, int] | None:
@@ -63,6 +63,7 @@ class Prober:
     def join(self, generation: int | None, rank: int, workers: int) -> None:
         self._groups.leave()
         self._groups.join(generation, rank, workers)
+        self._step_groups = self._groups.join_step_groups()
 
     def link(self) -> tuple[float, float]:
         """Measure the link between the group's two halves: the seconds for a tiny collective, and for each byte."""
@@ -73,7 +74,7 @@ class Prober:
             times_s = []
             for _ in range(9):
                 began_at = time.perf_counter()
-                dist.all_to_all_single(received, sent)
+                dist.all_to_all_single(received, sent, group=self._step_groups.tables)
                 received[0].item()  # waits for the GPU
                 times_s.append(time.perf_counter() - began_at)
             medians_s.append(statistics.median(times_s))
@@ -93,7 +94,7 @@ class Prober:
         for rows in plan.held_by(rank).values():
             arena.claim(rows)
         fill(None, 0, arena.tables, plan.held_by(rank).values(), arena.put)
-        tables = ShardedTables(job, plan, arena, self._device)
+        tables = ShardedTables(job, plan, arena, self._device, group=self._step_groups.tables)
         dense = DenseTrainer(job, build_model(job, model_class(job, None)), self._device)
         random = np.random.default_rng([seed, rank])
         samples = job.train.global_batch // workers
@@ -102,7 +103,7 @@ class Prober:
         taken_s: dict[tuple[str, ...], list[float]] = defaultdict(list)
         # Each phase is timed on its own, so a GPU must finish one before the next begins.
         monitor = StepMonitor(on_phase=lambda _: torch.cuda.synchronize() if self._device.type == "cuda" else None)
-        stepper = Stepper(job, tables, dense, None)
+        stepper = Stepper(job, tables, dense, self._step_groups.dense)
         pipeline = pipelined(iter([*batches, batches[0]]), tables, monitor)
         for _ in batches:
             before_s = monitor.timer.totals_s()

@@ -71,6 +71,18 @@ class TreeSum:
         self._stack.append((part, torch_private.add_each(earlier, later)))
 
 
+def sum_subtrees(sums: dict[int, Tensor]) -> Tensor:
+    """Finish the tree from its subtrees' sums, which are given by their first parts. Each level is one operation."""
+    size = 1
+    while len(sums) > 1:
+        left = [part for part in sums if part % (2 * size) == 0 and part + size in sums]
+        if left:
+            added = torch_private.add_each([sums[part] for part in left], [sums.pop(part + size) for part in left])
+            sums.update(zip(left, added, strict=True))
+        size *= 2
+    return sums[0]
+
+
 class TreeAllReduce:
     """A reduce-scatter and an all-gather, with the additions in the tree's order.
 
@@ -107,12 +119,10 @@ class TreeAllReduce:
 
         def wait() -> Tensor:
             work.wait()
-            own_slice = TreeSum()
-            subtrees = (subtree for of_rank in self._split.subtrees for subtree in of_rank)
-            for subtree, values in zip(subtrees, received, strict=True):
-                own_slice.add(subtree.start, [values])
+            first_parts = [subtree.start for of_rank in self._split.subtrees for subtree in of_rank]
+            own_slice = sum_subtrees(dict(zip(first_parts, received, strict=True)))
             result = torch.empty(workers * self._slice_size, device=self._device)
-            dist.all_gather_into_tensor(result, own_slice.total()[0], self._group)
+            dist.all_gather_into_tensor(result, own_slice, self._group)
             return result
 
         return wait

@@ -39,22 +39,6 @@ def _take_gradient(parameter: Tensor) -> Tensor:
     return gradient.to_dense().float().reshape(-1)
 
 
-class StepOutcome:
-    """The two numbers that all workers agree on in a step. A GPU may still be working them out."""
-
-    def __init__(self, step: int, halt_and_loss: Tensor) -> None:
-        self.step = step
-        self._halt_and_loss = halt_and_loss.to("cpu", non_blocking=True, copy=True)
-        self._copied = torch.cuda.current_stream().record_event() if halt_and_loss.is_cuda else None
-
-    def read(self) -> tuple[float, bool]:
-        """Returns the global batch's mean loss, and whether any worker was asked to halt."""
-        if self._copied:
-            self._copied.synchronize()
-        halt, loss = self._halt_and_loss.tolist()
-        return loss, halt > 0
-
-
 class DenseTrainer:
     """This does the job of DistributedDataParallel, for models whose parameters may go unused on any worker or step."""
 
@@ -110,8 +94,11 @@ class DenseTrainer:
         """Begin to sum over all microbatches of all workers. The function that this returns waits for the sum."""
         return self._all_reduce.start()
 
-    def step(self, total: Tensor, steps_done: int, monitor: StepMonitor) -> StepOutcome:
-        """Apply the summed gradients. Only a parameter that this worker did not use makes it wait for a GPU."""
+    def step(self, total: Tensor, steps_done: int, monitor: StepMonitor) -> Tensor:
+        """Apply the summed gradients. Returns the sums of the halt flags and of the losses.
+
+        Only a parameter that this worker did not use makes it wait for a GPU.
+        """
         *gradients, buffer_changes, flags = self._split(total)
         count = len(self._parameters)
         used_anywhere = self._used_here.tolist()
@@ -130,7 +117,7 @@ class DenseTrainer:
         self._optimizer.zero_grad()
         if self._buffers:
             self._buffers.apply(buffer_changes)
-        return StepOutcome(steps_done + 1, flags[count : count + 2])
+        return flags[count : count + 2]
 
     def _split(self, flat: Tensor) -> tuple[Tensor, ...]:
         """Each parameter's gradient, the buffers' changes, and the flags with any padding."""

@@ -5,7 +5,7 @@ import socket
 import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -14,6 +14,8 @@ import torch.distributed as dist
 from orchestrator.embeddings.torchrec_private import NodeGroups
 from orchestrator.worker import torch_private
 from orchestrator.worker.protocol import RendezvousStore
+from orchestrator.worker.shared_memory import group as shared_memory_group
+from orchestrator.worker.shared_memory import links
 from orchestrator.worker.status import WorkerStatus
 from orchestrator.worker.torch_store import TorchStore
 
@@ -30,8 +32,15 @@ _NCCL_WATCHDOG_SWITCHES = (
 )
 
 
+class StepGroups(NamedTuple):
+    """The groups of a step's collectives. Each has all members, with their ranks in the default group."""
+
+    tables: Any
+    dense: Any
+
+
 class ProcessGroups:
-    """The default group, which the tables' exchanges use, and further groups for other traffic."""
+    """The default group, the groups of a step, and further groups for other traffic."""
 
     def __init__(self, rendezvous: RendezvousStore, status: WorkerStatus, device: torch.device, address: str) -> None:
         self._rendezvous = rendezvous
@@ -40,6 +49,7 @@ class ProcessGroups:
         #: torch keeps only the C++ half of a store alive, so the Python half is kept here.
         self._stores: list[TorchStore] = []
         self._side_groups: dict[str, Any] = {}
+        self._links: links.SharedMemoryLinks | None = None
         status.on_abort(self._abort)
         # Left alone, gloo listens on whatever the host's name resolves to, and NCCL may pick a container's bridge.
         if interface := _interface_of(address):
@@ -68,10 +78,20 @@ class ProcessGroups:
         finally:
             sys.excepthook = excepthook  # torch wraps it once more on every call
 
-    def join_dense_group(self) -> Any:
-        """The dense all-reduce has a group of its own, since the collectives of one NCCL group cannot overlap."""
+    def join_step_groups(self) -> StepGroups:
+        """Choose the fastest groups that the workers can have. They must have joined the default group."""
         workers = dist.get_world_size()
-        return dist.group.WORLD if workers == 1 else self._join_subgroup(range(workers))
+        if workers == 1:
+            return StepGroups(dist.group.WORLD, dist.group.WORLD)
+        if self._device.type == "cpu":
+            self._status.enter("peers")
+            self._links = links.connect(self._status.node)
+            self._status.enter("peers")  # this raises after an abort that came too early to cut the links
+            if self._links:
+                shared = shared_memory_group.new_group(self._links)
+                return StepGroups(shared, shared)
+        # The collectives of one NCCL group cannot overlap, so the dense all-reduce gets a group of its own.
+        return StepGroups(dist.group.WORLD, self._join_subgroup(range(workers)))
 
     def join_node_groups(self, node_size: int) -> NodeGroups:
         """All nodes must have `node_size` workers."""
@@ -99,6 +119,9 @@ class ProcessGroups:
         self._abort()  # this frees any peer that still waits for this worker, and any of its own threads
         if dist.is_initialized():
             dist.destroy_process_group()
+        if self._links:
+            self._links.close()
+            self._links = None
         self._side_groups.clear()
         self._stores.clear()
 
@@ -128,6 +151,8 @@ class ProcessGroups:
 
     def _abort(self) -> None:
         torch_private.shut_gloo_sockets(_CONNECT_TIMEOUT)
+        if own_links := self._links:
+            own_links.abort()
         if self._device.type == "cuda":
             torch_private.abort_nccl_groups(self._device)
 

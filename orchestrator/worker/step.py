@@ -14,12 +14,13 @@ from torch import Tensor
 from orchestrator.data.batches import Batch
 from orchestrator.embeddings.collection import Lookup, PendingIds, ShardedTables
 from orchestrator.embeddings.features import IdBatch, to_device
+from orchestrator.embeddings.host_reads import HostReads
 from orchestrator.job.schema import Job
 from orchestrator.models.build import model_code
 from orchestrator.step_monitor import StepMonitor
 from orchestrator.tasks.batch import TaskBatch
-from orchestrator.worker.dense_trainer import DenseTrainer, StepOutcome
-from orchestrator.worker.device import wait_for_device
+from orchestrator.worker.dense_trainer import DenseTrainer
+from orchestrator.worker.device import steps_ahead, wait_for_device
 from orchestrator.worker.mixing import MixingCheck
 from planner.microbatches import BatchSplit
 
@@ -35,6 +36,27 @@ class PipelinedBatch:
     batch: Batch
     ids: PendingIds
     next_ids: PendingIds | None
+
+
+class StepOutcome:
+    """The two numbers that all workers agree on in a step. A GPU may still be working them out."""
+
+    def __init__(self, step: int, halt_and_loss: Tensor, reads: HostReads) -> None:
+        self.step = step
+        bits = halt_and_loss.clone().view(torch.int64)
+        ready = torch.cuda.current_stream().record_event() if bits.is_cuda else None
+
+        def when_ready() -> Tensor:
+            if ready:
+                ready.wait()
+            return bits
+
+        self._read = reads.request(when_ready)
+
+    def read(self) -> tuple[float, bool]:
+        """Returns the global batch's mean loss, and whether any worker was asked to halt."""
+        halt, loss = self._read().view(np.float32).tolist()
+        return loss, halt > 0
 
 
 def pipelined(batches: Iterator[Batch], tables: ShardedTables, monitor: StepMonitor) -> Iterator[PipelinedBatch]:
@@ -68,6 +90,7 @@ class Stepper:
         self._tables = tables
         self._dense = dense
         self._mixing = mixing
+        self._runs_ahead = steps_ahead(dense.device) > 0
         self._rank = dist.get_rank()
         self._split = BatchSplit(dist.get_world_size(), job.train.microbatches)
 
@@ -77,7 +100,8 @@ class Stepper:
         """`step` counts the steps before this one. `should_halt` says whether the driver has asked for a halt."""
         batch, dense = inputs.batch, self._dense
         lookup = self._tables.look_up(inputs.ids, step, monitor)
-        if inputs.next_ids:
+        # Sending the next ids waits for the step before. A GPU's host does that once it has queued the dense model.
+        if inputs.next_ids and not self._runs_ahead:
             monitor.enter("exchange", waits_for="peers")
             inputs.next_ids.send()
 
@@ -91,11 +115,12 @@ class Stepper:
                 loss = self._summed_loss(batch, lookup, samples, monitor) / batch.global_samples
                 with model_code():
                     loss.backward()
-                lookup.collect_gradients()
             dense.add_microbatch(part, batch.part_sizes, loss, should_halt())
 
         lookup.wait()  # a worker without samples has not yet
         monitor.enter("exchange", waits_for="peers")
+        if inputs.next_ids:
+            inputs.next_ids.send()
         wait_for_sum = dense.start_all_reduce()
         self._tables.update(lookup, monitor)
         monitor.enter("exchange", waits_for="peers")
@@ -103,7 +128,7 @@ class Stepper:
         monitor.after_collective()
 
         monitor.enter("dense")
-        return dense.step(total, step, monitor)
+        return StepOutcome(step + 1, dense.step(total, step, monitor), self._tables.host_reads)
 
     @torch.no_grad()
     def infer(

@@ -23,7 +23,6 @@ from orchestrator.tasks.batch import TaskBatch
 from orchestrator.tasks.metrics import add_batch, new_metrics
 from orchestrator.tasks.own_metrics import OwnMetrics
 from orchestrator.tasks.ranking import RankingTask
-from orchestrator.worker.dense_trainer import StepOutcome
 from orchestrator.worker.device import CollectiveWatch, steps_ahead, wait_for_device
 from orchestrator.worker.inputs import Inputs
 from orchestrator.worker.mixing import MixingCheck
@@ -33,7 +32,7 @@ from orchestrator.worker.protocol import EvalStats, RankAssignment, StreamState,
 from orchestrator.worker.retrieval_evaluation import RetrievalEvaluation
 from orchestrator.worker.row_prefetcher import RowPrefetcher
 from orchestrator.worker.status import WorkerStatus
-from orchestrator.worker.step import Stepper, pipelined
+from orchestrator.worker.step import StepOutcome, Stepper, pipelined
 from orchestrator.worker.step_log import StepLog
 from orchestrator.worker.streamed_batches import StreamedBatches
 from orchestrator.worker.tracing import Tracer
@@ -74,7 +73,7 @@ class TrainLoop:
         state, context, plan = self._state, self._context, self.assignment.plan
         membership = self.assignment.generation, self.assignment.rank, plan.workers
         groups.join(*membership)
-        dense_group = groups.join_dense_group()
+        step_groups = groups.join_step_groups()
         node_groups = groups.join_node_groups(plan.node_size) if plan.node_size else None
         self._rollback = state.start_tracking(self.assignment)
         if self.assignment.replica_ranks:
@@ -95,9 +94,16 @@ class TrainLoop:
         self.monitor = self._new_monitor()
         undo_log = self._rollback.undo_log
         self._tables = ShardedTables(
-            context.job, plan, state.arena, state.dense.device, undo_log, context.earlier_steps, node_groups
+            context.job,
+            plan,
+            state.arena,
+            state.dense.device,
+            undo_log,
+            context.earlier_steps,
+            node_groups,
+            step_groups.tables,
         )
-        self._stepper = Stepper(context.job, self._tables, state.dense, dense_group, mixing)
+        self._stepper = Stepper(context.job, self._tables, state.dense, step_groups.dense, mixing)
         if self._cached:
             self._begin_batches(self._cached, self._cached_batches(), is_collective=False)
         if self._watch:

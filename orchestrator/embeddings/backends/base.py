@@ -1,11 +1,12 @@
 """The interface between the sharded tables and a device."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 from torch import Tensor
 
+from orchestrator.embeddings.host_reads import HostReads
 from orchestrator.embeddings.storage.row_cache import RowCache
 from orchestrator.embeddings.streams import SideStream
 from orchestrator.step_monitor import StepMonitor
@@ -57,12 +58,16 @@ class Backend(Protocol):
     row_caches: dict[str, RowCache]
     #: Ids travel and are looked at on this stream, so that the host need not wait for the step before.
     side_stream: SideStream
+    host_reads: HostReads
 
     def adopt(self, kernel: Any, held: Sequence[Rows]) -> tuple[dict[str, Shard], SparseUpdate]:
         """Connect a newly built fbgemm kernel to the rows of its tables, which the arena holds."""
 
-    def mark_changed(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Set the dirty bits of each table's rows. Returns those that the undo log lacks, each once."""
+    def mark_changed(self, rows: Mapping[str, Tensor]) -> Callable[[], dict[str, Tensor]]:
+        """Set the dirty bits of each table's rows.
+
+        The function that this returns gives the rows that the undo log lacks, each once. It may wait for the device.
+        """
 
     def finish_update(self) -> None:
         """This is called after each step's backward pass."""

@@ -1,6 +1,6 @@
 """Rows on a CPU. The kernels work directly in the arena, so a new generation copies nothing."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from orchestrator.embeddings.backends.base import Arrays, Shard, SparseUpdate
 from orchestrator.embeddings.backends.cpu_update import CpuUpdate
 from orchestrator.embeddings.backends.fused_update import FusedUpdate
 from orchestrator.embeddings.backends.tensor_shard import TensorShard, arena_tensors
+from orchestrator.embeddings.host_reads import HostReads
 from orchestrator.embeddings.storage.arena import Arena
 from orchestrator.embeddings.storage.row_cache import RowCache
 from orchestrator.embeddings.streams import SideStream
@@ -27,6 +28,7 @@ class CpuBackend:
         self.fused = job.optimizer.kernel == "fbgemm"
         self.row_caches: dict[str, RowCache] = {}
         self.side_stream = SideStream(torch.device("cpu"))
+        self.host_reads = HostReads(self.side_stream)
         self._shards: dict[str, Shard] = {}
         self._job = job
         self._plan = plan
@@ -39,8 +41,9 @@ class CpuBackend:
             return shards, FusedUpdate(kernel, self._job, self._arena.tables[held[0].table])
         return shards, CpuUpdate(self._job, kernel, held, self._arena, self.row_caches)
 
-    def mark_changed(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {table: mark_changed(self._shards[table].dirty_bits, own) for table, own in rows.items()}
+    def mark_changed(self, rows: Mapping[str, Tensor]) -> Callable[[], dict[str, Tensor]]:
+        first = {table: mark_changed(self._shards[table].dirty_bits, own) for table, own in rows.items()}
+        return lambda: first
 
     def finish_update(self) -> None:
         """The CPU's kernels leave nothing to do."""

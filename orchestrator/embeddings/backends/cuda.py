@@ -3,7 +3,7 @@
 Nothing here names CUDA itself, so the tests run this backend on a CPU.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from orchestrator.embeddings.backends.base import Shard, SparseUpdate
 from orchestrator.embeddings.backends.fused_update import FusedUpdate
 from orchestrator.embeddings.backends.tensor_shard import TensorShard, arena_tensors
 from orchestrator.embeddings.backends.zero_norm_guard import ZeroNormGuard
+from orchestrator.embeddings.host_reads import HostReads
 from orchestrator.embeddings.storage.arena import Arena
 from orchestrator.embeddings.storage.row_cache import RowCache
 from orchestrator.embeddings.streams import SideStream
@@ -36,6 +37,7 @@ class CudaBackend:
     def __init__(self, job: Job, plan: Plan, arena: Arena, device: torch.device) -> None:
         self.row_caches: dict[str, RowCache] = {}
         self.side_stream = SideStream(device)
+        self.host_reads = HostReads(self.side_stream)
         self._job = job
         self._plan = plan
         self._arena = arena
@@ -57,13 +59,19 @@ class CudaBackend:
                 self._guards[table.name] = ZeroNormGuard(shard.parts, self._job.sparse_of(table.block.table).momentum)
         return shards, FusedUpdate(kernel, self._job, self._arena.tables[held[0].table])
 
-    def mark_changed(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def mark_changed(self, rows: Mapping[str, Tensor]) -> Callable[[], dict[str, Tensor]]:
         with self.side_stream.current():
-            first, counts = self._dirty_bits.mark_changed(rows)
-        self.side_stream.hand_over(first)
+            find_first = self._dirty_bits.mark_changed(rows, self.host_reads)
         for table in rows.keys() & self._guards.keys():
             self._guards[table].before_update(rows[table])
-        return dict(zip(counts, first.split(list(counts.values())), strict=True))
+
+        def first_changed() -> dict[str, Tensor]:
+            with self.side_stream.current():
+                first, counts = find_first()
+            self.side_stream.hand_over(first)
+            return dict(zip(counts, first.split(list(counts.values())), strict=True))
+
+        return first_changed
 
     def finish_update(self) -> None:
         for guard in self._guards.values():

@@ -10,7 +10,8 @@ from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch import Tensor
 
 from orchestrator.embeddings import torchrec_private
-from orchestrator.embeddings.backends.ordered_sum import Entries, sum_in_order
+from orchestrator.embeddings.backends.ordered_sum import sum_runs
+from orchestrator.embeddings.features import to_device
 from orchestrator.job.optimizers import SparseOptimizer
 from orchestrator.job.schema import Job
 from planner.specs import TableSpec
@@ -93,16 +94,20 @@ class FusedUpdate:
         sample_parts = self._sample_parts
         if sample_parts is None or not output.requires_grad:
             return
-        if len(np.unique(sample_parts)) <= 2:  # two addends have no order
+        parts = np.unique(sample_parts)
+        if len(parts) <= 2:  # two addends have no order
             return
+        # Each id arrives once for each subtree of microbatches. Two subtrees meet at the level of their highest
+        # unequal bit.
+        levels = sorted({int(differing).bit_length() for differing in parts[:-1] ^ parts[1:]})
+        features = np.arange((len(inputs["offsets"]) - 1) // len(sample_parts))
+        bag_keys = to_device((features[:, None] << (31 + levels[-1]) | sample_parts).ravel(), output.device)
 
         def summed(gradient: Tensor) -> Tensor:
-            entries = torch.arange(len(gradient), device=gradient.device)
-            bags = torch.repeat_interleave(inputs["offsets"].diff(), output_size=len(gradient))
-            features, samples = bags // len(sample_parts), bags % len(sample_parts)
-            rows, targets = torch.unique(features << 31 | inputs["indices"], return_inverse=True)
-            sums = sum_in_order(gradient, Entries(entries, targets, samples), sample_parts, len(rows))
-            first_entries = torch.empty_like(rows).scatter_reduce_(0, targets, entries, "amin", include_self=False)
-            return torch.zeros_like(gradient).index_copy_(0, first_entries, sums)
+            if not len(gradient):
+                return gradient
+            keys = bag_keys.repeat_interleave(inputs["offsets"].diff(), output_size=len(gradient))
+            keys, order = keys.add(inputs["indices"], alpha=2 ** levels[-1]).sort()
+            return torch.empty_like(gradient).index_copy_(0, order, sum_runs(gradient, order, keys, levels))
 
         output.register_hook(summed)

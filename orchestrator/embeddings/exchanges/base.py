@@ -1,10 +1,11 @@
 """What the two exchanges have in common."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from orchestrator.embeddings.features import IdBatch
@@ -29,14 +30,33 @@ class Output(Protocol):
     def embeddings(self, samples: range) -> dict[str, Tensor]:
         """Fresh tensors by `Feature.key`: each bag's sum as [sample, dim], or each id's row if positions matter.
 
-        The model's autograd graph ends at these, so its code runs no collective.
+        The model's autograd graph ends at these, so its code runs no collective. `backward` sends their gradients.
         """
-
-    def collect_gradients(self) -> None:
-        """Take the gradients of the embeddings that were given out last."""
 
     def backward(self) -> None:
         """Send all gradients to their rows, where the optimizer is applied. This is a collective call."""
+
+
+def with_gradients_to(take: Callable[[list[Tensor]], None], tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Have autograd track new tensors, and pass all their gradients to `take` at once. The unused ones' are zeros."""
+    return _GraphStart.apply(_ANCHOR, take, tensors) if torch.is_grad_enabled() else tensors
+
+
+#: Autograd calls a backward pass only if some input needs a gradient.
+_ANCHOR = torch.zeros((), requires_grad=True)
+
+
+class _GraphStart(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, anchor: Tensor, take: Any, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        context.take = take
+        return tuple(tensors)
+
+    @staticmethod
+    @torch.no_grad()
+    def backward(context: Any, *gradients: Tensor) -> tuple[None, None, None]:
+        context.take(list(gradients))
+        return None, None, None
 
 
 @dataclass(frozen=True)

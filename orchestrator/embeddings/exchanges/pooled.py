@@ -3,7 +3,6 @@
 For a row-wise table every worker sends a partial sum for every bag, so its cost grows with the workers.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 
 from orchestrator.embeddings import torchrec_private
-from orchestrator.embeddings.exchanges.base import Feature, GradientRule, Request
+from orchestrator.embeddings.exchanges.base import Feature, GradientRule, Request, with_gradients_to
 from orchestrator.embeddings.features import ColumnSelection, IdBatch, keyed_jagged
 from orchestrator.embeddings.sharding import ModuleBuilder
 from orchestrator.job.schema import Job
@@ -29,10 +28,9 @@ class PooledExchange:
         self._split = split
         self._device = device
         self._layout: _Layout | None = None
-        keys = defaultdict(list)
-        for feature in features:
-            keys[feature.table.name].append(feature.key)
-        self.module = builder.pooled(keys, self._select.is_weighted)
+        self.module = builder.pooled(
+            {feature.key: feature.table.name for feature in features}, self._select.is_weighted
+        )
         self.kernels = torchrec_private.kernels_of(self.module)
 
     def request(self, ids: IdBatch) -> Request:
@@ -77,27 +75,33 @@ class PooledOutput:
     def __init__(self, sums: Tensor, layout: _Layout) -> None:
         self._sums = sums
         self._layout = layout
-        self._gradient: Tensor | None = None
+        self._gradient = torch.empty_like(sums)
+        #: The samples before this one have their gradient. The others' is not yet filled.
+        self._filled = 0
 
     def embeddings(self, samples: range) -> dict[str, Tensor]:
-        self._samples = slice(samples.start, samples.stop)
-        self._leaf = self._sums.detach()[self._samples].requires_grad_()
-        pieces = torch.ops.aten.split_with_sizes_copy(self._leaf, self._layout.widths, dim=1)
+        own = self._sums.detach()[samples.start : samples.stop]
+        fresh = [torch.empty(len(own), width, dtype=own.dtype, device=own.device) for width in self._layout.widths]
+        torch.split_with_sizes_copy(own, self._layout.widths, dim=1, out=fresh)  # with `out`, it is one GPU kernel
+        pieces = with_gradients_to(partial(self._take_gradients, samples), fresh)
         return {name: pieces[number] for name, number in self._layout.pieces.items()}
 
-    def collect_gradients(self) -> None:
-        leaf = self._leaf
-        if leaf.grad is None:
-            return
-        if len(leaf) == len(self._sums):
-            self._gradient = leaf.grad
-            return
-        if self._gradient is None:
-            self._gradient = torch.zeros_like(self._sums)
-        self._gradient[self._samples] = leaf.grad
-
     def backward(self) -> None:
-        gradient = torch.zeros_like(self._sums) if self._gradient is None else self._gradient
+        self._fill_up_to(len(self._gradient))
         for columns, rule in self._layout.rules:
-            rule.apply(gradient[:, columns])
-        self._sums.backward(gradient)
+            rule.apply(self._gradient[:, columns])
+        self._sums.backward(self._gradient)
+
+    def _take_gradients(self, samples: range, pieces: list[Tensor]) -> None:
+        own = self._gradient[samples.start : samples.stop]
+        if samples.start < self._filled:  # the model has run a backward pass of its own
+            own += torch.cat(pieces, dim=1)
+        else:
+            self._fill_up_to(samples.start)
+            torch.cat(pieces, dim=1, out=own)
+            self._filled = samples.stop
+
+    def _fill_up_to(self, sample: int) -> None:
+        if self._filled < sample:
+            self._gradient[self._filled : sample] = 0
+            self._filled = sample

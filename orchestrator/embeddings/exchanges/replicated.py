@@ -16,6 +16,7 @@ from torchrec import KeyedJaggedTensor
 
 from orchestrator.embeddings.exchanges.rows import RowsExchange
 from orchestrator.embeddings.features import to_device
+from orchestrator.embeddings.id_all_to_all import Pending
 from orchestrator.embeddings.sharding import ModuleBuilder, TorchRecTable
 
 
@@ -24,15 +25,10 @@ class ReplicatedExchange(RowsExchange):
 
     def _build(self, builder: ModuleBuilder, tables: Sequence[TorchRecTable]) -> tuple[Any, list[Any]]:
         kernel = builder.local_kernel(tables)
-        return ReplicatedModule(kernel, builder.rows_codecs), [kernel]
+        return ReplicatedModule(kernel, builder), [kernel]
 
     def _rows_in(self, output: Any) -> Tensor:
         return output
-
-
-@dataclass
-class _Pending:
-    wait: Callable[[], Any]
 
 
 @dataclass
@@ -53,22 +49,26 @@ class _Context:
 class ReplicatedModule:
     """It has the four stages of one of TorchRec's sharded modules."""
 
-    def __init__(self, kernel: Any, codecs: Any) -> None:
+    def __init__(self, kernel: Any, builder: ModuleBuilder) -> None:
         self._kernel = kernel
-        self._codecs = codecs
+        self._codecs = builder.rows_codecs
+        self._group = builder.group
+        self._reads = builder.host_reads
 
     def create_context(self) -> _Context:
         return _Context()
 
-    def input_dist(self, context: _Context, features: KeyedJaggedTensor) -> _Pending:
+    def input_dist(self, context: _Context, features: KeyedJaggedTensor) -> Pending:
         """The first wait is for every worker's lengths, and the second for their ids, table after table."""
-        wait_for_lengths = _all_gather(features.lengths())
+        wait_for_lengths = _all_gather(features.lengths(), self._group)
+        shape = dist.get_world_size(), len(features.keys()), features.stride()
+        read_counts = self._reads.request(lambda: wait_for_lengths().view(shape).sum(dim=2).view(-1))
 
-        def send_ids() -> _Pending:
-            lengths = wait_for_lengths().view(dist.get_world_size(), len(features.keys()), -1)
-            counts = np.array(lengths.sum(dim=2).tolist())
+        def send_ids() -> Pending:
+            counts = read_counts().reshape(shape[:2])
+            lengths = wait_for_lengths().view(shape)
             self._locate_ids(context, counts, lengths.device)
-            wait_for_ids = _all_gather(_padded(features.values(), context.longest))
+            wait_for_ids = _all_gather(_padded(features.values(), context.longest), self._group)
 
             def arrived() -> list[KeyedJaggedTensor]:
                 by_table = KeyedJaggedTensor(
@@ -79,17 +79,17 @@ class ReplicatedModule:
                 )
                 return _Arrived([by_table])
 
-            return _Pending(arrived)
+            return Pending(arrived)
 
-        return _Pending(send_ids)
+        return Pending(send_ids)
 
     def compute(self, context: _Context, arrived: list[KeyedJaggedTensor]) -> list[Tensor]:
         """All workers' ids are looked up, because a kernel updates the rows of its last lookup."""
         return [self._kernel(indices=arrived[0].values(), offsets=arrived[0].offsets().long())]
 
-    def output_dist(self, context: _Context, looked_up: list[Tensor]) -> _Pending:
-        own_rows = _OwnRows.apply(looked_up[0], context, self._codecs)
-        return _Pending(lambda: own_rows)
+    def output_dist(self, context: _Context, looked_up: list[Tensor]) -> Pending:
+        own_rows = _OwnRows.apply(looked_up[0], context, self._codecs, self._group)
+        return Pending(lambda: own_rows)
 
     @staticmethod
     def _locate_ids(context: _Context, counts: np.ndarray, device: torch.device) -> None:
@@ -112,26 +112,27 @@ class _OwnRows(torch.autograd.Function):
     """Takes this worker's rows out of all workers'. Its backward pass gathers the gradients of them all."""
 
     @staticmethod
-    def forward(saved: Any, rows: Tensor, context: _Context, codecs: Any) -> Tensor:
+    def forward(saved: Any, rows: Tensor, context: _Context, codecs: Any, group: Any) -> Tensor:
+        saved.group = group
         saved.context = context
         saved.codec = codecs.backward
         return rows[context.own_places]
 
     @staticmethod
-    def backward(saved: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+    def backward(saved: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         encoded = saved.codec.encode(_padded(gradient, saved.context.longest).view(-1))
-        gathered = saved.codec.decode(_all_gather(encoded)())
-        return gathered.view(-1, gradient.shape[1])[saved.context.sent_places], None, None
+        gathered = saved.codec.decode(_all_gather(encoded, saved.group)())
+        return gathered.view(-1, gradient.shape[1])[saved.context.sent_places], None, None, None
 
 
 def _padded(values: Tensor, length: int) -> Tensor:
-    return torch.cat([values, values.new_zeros(length - len(values), *values.shape[1:])])
+    return torch.nn.functional.pad(values, (0, 0) * (values.dim() - 1) + (0, length - len(values)))
 
 
-def _all_gather(values: Tensor) -> Callable[[], Tensor]:
+def _all_gather(values: Tensor, group: Any) -> Callable[[], Tensor]:
     """Begin to gather a flat tensor from every rank. The function that this returns waits for them, in rank order."""
     gathered = values.new_empty(dist.get_world_size() * len(values))
-    work = dist.all_gather_into_tensor(gathered, values, async_op=True)
+    work = dist.all_gather_into_tensor(gathered, values, group, async_op=True)
 
     def wait() -> Tensor:
         work.wait()

@@ -17,9 +17,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from orchestrator.embeddings import torchrec_private
+from orchestrator.embeddings import torch_private, torchrec_private
 from orchestrator.embeddings.backends.ordered_sum import Entries, sum_in_order
-from orchestrator.embeddings.exchanges.base import Feature, Request
+from orchestrator.embeddings.exchanges.base import Feature, Request, with_gradients_to
 from orchestrator.embeddings.exchanges.distinct import distinct_by_group
 from orchestrator.embeddings.features import ColumnSelection, IdBatch, keyed_jagged, to_device
 from orchestrator.embeddings.sharding import ModuleBuilder, TorchRecTable
@@ -128,37 +128,35 @@ class RowsOutput:
             start = int(self._starts[-1][-1])
         self._ids_per_vector = np.concatenate(ids_per_vector)
 
-        self._places = to_device(local.places, rows.device)
-        self._weights = None if local.weights is None else to_device(local.weights, rows.device)
+        places = to_device(local.places, rows.device)
+        weights = None if local.weights is None else to_device(local.weights, rows.device)
         offsets = to_device(self._ids_per_vector.cumsum() - self._ids_per_vector, rows.device)
         self._vectors = torch.nn.functional.embedding_bag(
-            self._places, rows.detach().float(), offsets, mode="sum", per_sample_weights=self._weights
+            places, rows.detach().float(), offsets, mode="sum", per_sample_weights=weights
         )
         self._gradient = torch.zeros_like(self._vectors) if rows.requires_grad else None
-        self._leaves: list[tuple[slice, Tensor]] = []
 
     def embeddings(self, samples: range) -> dict[str, Tensor]:
-        self._leaves = []
-        embeddings = {}
-        for feature, starts in zip(self._features, self._starts, strict=True):
-            own = slice(starts[samples.start], starts[samples.stop])
-            leaf = self._vectors[own, : feature.table.dim].requires_grad_()
-            self._leaves.append((own, leaf))
-            embeddings[feature.key] = leaf.clone(memory_format=torch.contiguous_format)
-        return embeddings
+        places = [
+            (slice(starts[samples.start], starts[samples.stop]), slice(feature.table.dim))
+            for feature, starts in zip(self._features, self._starts, strict=True)
+        ]
+        sources = [self._vectors[place] for place in places]
+        fresh = [torch.empty_like(source, memory_format=torch.contiguous_format) for source in sources]
+        torch_private.copy_each(fresh, sources)
 
-    def collect_gradients(self) -> None:
-        assert self._gradient is not None
-        for feature, (own, leaf) in zip(self._features, self._leaves, strict=True):
-            if leaf.grad is not None:
-                feature.rule.apply(leaf.grad)
-                self._gradient[own, : feature.table.dim] = leaf.grad
+        def take(gradients: list[Tensor]) -> None:
+            assert self._gradient is not None
+            torch_private.add_to_each([self._gradient[place] for place in places], gradients)
+
+        copies = with_gradients_to(take, fresh)
+        return {feature.key: copy for feature, copy in zip(self._features, copies, strict=True)}
 
     def backward(self) -> None:
         assert self._gradient is not None
-        device = self._rows.device
+        for feature, starts in zip(self._features, self._starts, strict=True):
+            if feature.rule.changes_anything:
+                feature.rule.apply(self._gradient[starts[0] : starts[-1]])
         vectors = np.repeat(np.arange(len(self._ids_per_vector)), self._ids_per_vector)
-        entries = Entries(
-            to_device(vectors, device), self._places, to_device(self._local.samples, device), self._weights
-        )
+        entries = Entries(vectors, self._local.places, self._local.samples, self._local.weights)
         self._rows.backward(sum_in_order(self._gradient, entries, self._local.sample_parts, len(self._rows)))

@@ -3,7 +3,7 @@
 In a resize, the byte moves to the new worker together with its row.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numba
 import numpy as np
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from orchestrator.embeddings.features import to_device
+from orchestrator.embeddings.host_reads import HostReads
 from orchestrator.simd import prefetch
 from planner.plan import Rows
 
@@ -41,25 +42,33 @@ class DeviceDirtyBits:
         self._bits = torch.empty(int(ends[-1]), dtype=torch.uint8, device=device)
         self.by_table = dict(zip(held, self._bits.split([len(rows) for rows in held.values()]), strict=True))
 
-    def mark_changed(self, rows: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, int]]:
-        """Mark each table's rows. Returns those that were not yet LOGGED, each once, and how many each table has.
+    def mark_changed(self, rows: Mapping[str, Tensor], reads: HostReads) -> Callable[[], tuple[Tensor, dict[str, int]]]:
+        """Mark each table's rows.
 
-        The host reads the counts, and so waits for the current stream.
+        The function that this returns gives those that were not yet LOGGED, each once, and how many each table has.
         """
         tables = sorted(rows, key=self._starts.__getitem__)
-        layout = np.array([[self._starts[table], len(rows[table])] for table in tables]).T.copy()
-        starts, sizes = to_device(layout, self._bits.device)
-        ids = torch.cat([rows[table] for table in tables])
-        offsets = starts.repeat_interleave(sizes, output_size=len(ids))
+        sizes = [len(rows[table]) for table in tables]
+        layout = np.array([[self._starts[table] for table in tables], sizes, np.cumsum(sizes)])
+        starts, repeats, ends = to_device(layout, self._bits.device)
+        offsets = starts.repeat_interleave(repeats, output_size=sum(sizes))
         # Sorting keeps each table's ids where they are among the others, and puts equal ids side by side.
-        keys = (ids + offsets).sort().values
+        keys = (torch.cat([rows[table] for table in tables]) + offsets).sort().values
+        # Of equal keys, only the first can be new.
+        is_first = torch.ones_like(keys, dtype=torch.bool)
+        torch.ne(keys[1:], keys[:-1], out=is_first[1:])
         before = self._bits[keys]
         self._bits[keys] = before | CHANGED
-        is_first = (before & LOGGED == 0) & (keys.diff(prepend=keys.new_full((1,), -1)) > 0)
-        firsts_before = torch.nn.functional.pad(is_first.cumsum(0), (1, 0))
-        counts = np.diff(firsts_before[sizes.cumsum(0)].tolist(), prepend=0).tolist()
-        first = (keys - offsets)[torch.nonzero_static(is_first, size=sum(counts))[:, 0]]
-        return first, dict(zip(tables, counts, strict=True))
+        # The places of the new keys ascend, and are followed by filler that is beyond all places.
+        places = torch.nonzero_static((before & LOGGED) < is_first, size=len(keys), fill_value=len(keys))[:, 0]
+        new_before_ends = torch.searchsorted(places, ends)
+        read = reads.request(lambda: new_before_ends)
+
+        def first_changed() -> tuple[Tensor, dict[str, int]]:
+            counts = np.diff(read(), prepend=0).tolist()
+            return (keys - offsets)[places[: sum(counts)]], dict(zip(tables, counts, strict=True))
+
+        return first_changed
 
 
 def sweep(bits: Tensor, select: int, clear: int, stamp: int) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Keeps the dirty bits and the undo log in step with the changes to a worker's rows."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from orchestrator.embeddings.local_shards import LocalShards
 from orchestrator.embeddings.tracking import dirty_bits
-from orchestrator.embeddings.tracking.undo_log import UndoLog
+from orchestrator.embeddings.tracking.undo_log import Change, UndoLog
 from planner.plan import Rows
 
 
@@ -17,17 +17,26 @@ class ChangeTracker:
         self.undo_log = undo_log
         self._shards = shards
 
-    def before_update(self, rows: Mapping[str, Tensor]) -> None:
-        """Mark each table's rows that a step is about to change, and log those that it is the first to change."""
-        for table, first_changed in self._shards.mark_changed(rows).items():
-            if not len(first_changed):
-                continue
-            shard = self._shards[table]
-            places = shard.locate(first_changed)
-            if places is None:
-                self.undo_log.clear()
-            else:
-                self.undo_log.record(table, first_changed, places, shard.parts)
+    def mark(self, rows: Mapping[str, Tensor]) -> Callable[[], None]:
+        """Mark each table's rows that a step is about to change.
+
+        The function that this returns logs those that the step is the first to change. Call it before the update.
+        """
+        first_changed = self._shards.mark_changed(rows)
+
+        def log() -> None:
+            changes = []
+            for table, own in first_changed().items():
+                if not len(own):
+                    continue
+                shard = self._shards[table]
+                if (places := shard.locate(own)) is None:
+                    self.undo_log.clear()
+                    return
+                changes.append(Change(table, own, places, shard.parts))
+            self.undo_log.record(changes)
+
+        return log
 
     def before_overwrite(self, table: str, index: np.ndarray) -> None:
         """Mark rows that are about to be set from outside. Only a checkpoint can undo that."""

@@ -1,17 +1,27 @@
 """What rows were before they changed, so that the survivors of a failure can go back without reading storage."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
 
-from orchestrator.embeddings.gather import gather
+from orchestrator.embeddings.gather import gather_each
 from orchestrator.embeddings.storage.arena import Arena
 from planner.plan import Rows
 
 #: The memory that Python and torch add to each tensor.
 _OVERHEAD_BYTES = 400
+
+
+class Change(NamedTuple):
+    """Rows of one table that are about to change. They count from the start of the shard."""
+
+    table: str
+    rows: Tensor
+    #: Where their values lie in `parts`.
+    places: Tensor
+    parts: Mapping[str, Tensor]
 
 
 class _Entry(NamedTuple):
@@ -62,14 +72,19 @@ class UndoLog:
         """The save's background thread calls this."""
         self._lent_bytes = 0
 
-    def record(self, table: str, rows: Tensor, places: Tensor, parts: Mapping[str, Tensor]) -> None:
-        """Keep the present values of `rows`, which lie at `places` in `parts`."""
-        size_bytes = sum(_OVERHEAD_BYTES + len(rows) * part.stride(0) * part.itemsize for part in parts.values())
-        size_bytes += _OVERHEAD_BYTES + rows.nbytes
+    def record(self, changes: Sequence[Change]) -> None:
+        """Keep the present values of some rows."""
+        if not self._segments:
+            return
+        wanted = [(part, change.places) for change in changes for part in change.parts.values()]
+        size_bytes = sum(_OVERHEAD_BYTES + len(places) * part.stride(0) * part.itemsize for part, places in wanted)
+        size_bytes += sum(_OVERHEAD_BYTES + change.rows.nbytes for change in changes)
         self._make_room(size_bytes)
         if self._segments:
             segment = self._segments[-1]
-            segment.entries.append(_Entry(table, rows, {name: gather(part, places) for name, part in parts.items()}))
+            copies = iter(gather_each(wanted))
+            for change in changes:
+                segment.entries.append(_Entry(change.table, change.rows, {name: next(copies) for name in change.parts}))
             segment.bytes += size_bytes
 
     def roll_back(self, step: int, arena: Arena) -> None:
