@@ -1,15 +1,14 @@
-"""`shardwise train` beside a hand-written TorchRec loop. About 17 minutes."""
+"""`shardwise train` beside a stock and a tuned TorchRec loop. About 75 minutes."""
 
 import itertools
+import math
 import os
 import shutil
-import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +16,21 @@ import numpy as np
 import psutil
 import torch
 
-from benchmarks.harness import BATCH, Shape, bars, publish, spread, table, write_job
-from benchmarks.peers.loop import stock_loop
+from benchmarks.harness import BATCH, Shape, bars, publish, table, write_job
+from benchmarks.limit import limit_s, onednn_saving_s
+from benchmarks.peers.loop import peer_ranks
+from orchestrator.host import prepare_process
 from orchestrator.job.load import load_job
-from orchestrator.models.torch_private import onednn_linear
 from tests.support.nodes import pids_of
 from tests.support.runs import ROOT, Case, wait_until
 
-SAMPLES, COMPARED_STEPS, ROUNDS, WINDOW_S = 32 * BATCH, 5, 7, 1.2
-MODELS = {"built-in": "dlrm", "user's": f"{Path(__file__).parent / 'peers' / 'dlrm.py'}:Dlrm"}
+SAMPLES = 32 * BATCH
+#: All sides' losses are compared at this step, and their timing starts after it.
+WARM_STEPS = 10
+TIMED_S = 60
+USERS_MODEL = f"model.use={Path(__file__).parent / 'peers' / 'dlrm.py'}:Dlrm"
+#: The settings of each way to run Shardwise.
+SIDES = {"built-in": [], "user's": [USERS_MODEL], "microbatches": [USERS_MODEL, "train.microbatches=8"]}
 _SIZES = np.linspace(100_000, 1_000_000, 26).astype(int).tolist()
 _MLPERF = load_job(ROOT / "jobs" / "mlperf_dlrm_dcnv2.yaml").tables.values()
 DATA = {
@@ -35,42 +40,45 @@ DATA = {
 }
 
 
-class Run:
-    """The real command, with its Ray. All its processes are frozen while another side has its turn."""
+class Peer:
+    """It runs in several turns, so that a drift of the machine's own speed is the same for it and for Shardwise."""
 
-    def __init__(self, case: Case, process: subprocess.Popen[bytes]) -> None:
-        self.case = case
-        wait_until(lambda: process.poll() is not None or len(case.events("step")) >= 2 * COMPARED_STEPS, 300)
-        assert process.poll() is None, (case.folder / "log").read_text()
-        for core, pid in zip(sorted(os.sched_getaffinity(0)), pids_of(case.store), strict=False):
-            for thread in psutil.Process(pid).threads():
-                with suppress(OSError):
-                    os.sched_setaffinity(thread.id, {core})
-        self._processes = [root := psutil.Process(process.pid), *root.children(recursive=True)]
-        self._each("suspend")
+    def __init__(self, ranks: Any, job: Any, is_tuned: bool) -> None:
+        self._ranks = ranks
+        ranks("build", job, SAMPLES, is_tuned)
+        self.loss = ranks("run", WARM_STEPS)[1]
+        self._estimate_s = self._try_steps()
+        self.is_compiled = False
+        if is_tuned:
+            ranks("set_compiled", True)
+            ranks("run", 3)
+            compiled_s = self._try_steps()
+            self.is_compiled = compiled_s < self._estimate_s
+            if not self.is_compiled:
+                ranks("set_compiled", False)
+        self._steps = 0
+        self._taken_s = 0.0
 
+    @property
     def step_s(self) -> float:
-        self._each("resume")
-        began_at = time.time()
-        wait_until(lambda: time.sleep(WINDOW_S) or len(self._steps_since(began_at)) > 3)
-        self._each("suspend")
-        times = self._steps_since(began_at)
-        return (times[-1] - times[0]) / (len(times) - 1)
+        return self._taken_s / self._steps
 
-    def _steps_since(self, began_at: float) -> list[float]:
-        return [event["time"] for event in self.case.events("step") if event["time"] > began_at]
+    def run_until(self, total_s: float) -> None:
+        while self._taken_s < total_s:
+            steps = math.ceil((total_s - self._taken_s) / self._estimate_s)
+            self._taken_s += self._ranks("run", steps)[0]
+            self._steps += steps
 
-    def _each(self, action: str) -> None:
-        for process in self._processes:
-            with suppress(psutil.NoSuchProcess):
-                getattr(process, action)()
+    def _try_steps(self) -> float:
+        return min(self._ranks("run", 5)[0] for _ in range(3)) / 5
 
 
-@contextmanager
-def started(case: Case, workers: int, *settings: str) -> Iterator[Run]:
+def shardwise_step_s(case: Case, workers: int, settings: list[str], expected_loss: float) -> float:
+    """Run the real command, with its Ray. Returns the wall time over the steps."""
     for made in ("checkpoints", "control"):
         shutil.rmtree(case.run_dir / made, ignore_errors=True)
-    (case.run_dir / "events.jsonl").unlink(missing_ok=True)
+    for file in filter(Path.is_file, case.run_dir.glob("*")):
+        file.unlink()
     command = case.command(workers, *itertools.chain.from_iterable(("--set", setting) for setting in settings))
     with (
         tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch,
@@ -78,99 +86,104 @@ def started(case: Case, workers: int, *settings: str) -> Iterator[Run]:
     ):
         process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | {"TMPDIR": scratch})
         try:
-            yield Run(case, process)
+            wait_until(lambda: process.poll() is not None or case.events("step"), 300)
+            assert process.poll() is None, (case.folder / "log").read_text()
+            for core, pid in zip(sorted(os.sched_getaffinity(0)), pids_of(case.store), strict=False):
+                for thread in psutil.Process(pid).threads():
+                    with suppress(OSError):
+                        os.sched_setaffinity(thread.id, {core})
+            first = case.events("step")[0]
+            time.sleep(TIMED_S)
+            last = wait_until(lambda: [one for one in case.events("step") if one["time"] > first["time"] + TIMED_S])[0]
         finally:
             for one in [*psutil.Process(process.pid).children(recursive=True), process]:
                 with suppress(psutil.NoSuchProcess):
                     one.kill()
             process.wait()
+    assert first["step"] == WARM_STEPS and case.events("checkpoint")
+    np.testing.assert_allclose(first["loss"], expected_loss, atol=1e-4)
+    return (last["time"] - first["time"]) / (last["step"] - first["step"])
 
 
-def best_s(work: Any) -> float:
-    times_s = []
-    for _ in range(5):
-        began_at = time.perf_counter()
-        work()
-        times_s.append(time.perf_counter() - began_at)
-    return min(times_s)
+@dataclass(frozen=True)
+class Result:
+    #: Seconds a step, by peer and by side.
+    step_s: dict[str, float]
+    is_compiled: bool
+    limit_s: float
+    onednn_saving_s: float
 
 
-def limit_s(shapes: list[Shape], workers: int) -> float:
-    """Each layer's three products at the speed of its forward one, and each touched row read twice and written."""
-    dim, random, total_s = shapes[0].dim, np.random.default_rng(0), 0.0
-    for widths in ((13, 512, 256, dim), (dim + 351, 512, 256, 1)):
-        for inputs, outputs in itertools.pairwise(widths):
-            factors = torch.randn(BATCH // workers, inputs), torch.randn(outputs, inputs), None
-            total_s += 3 * min(best_s(lambda: f(*factors)) for f in (onednn_linear, torch.nn.functional.linear))  # noqa: B023
-    memory = np.ones((2, 2**28), np.uint8)
-    byte_s = best_s(lambda: np.copyto(*memory)) / memory.size
-    rows = sum(len(np.unique(shape.draw(random, BATCH * shape.ids))) for shape in shapes)
-    return total_s + rows * (3 * 4 * dim + 8) * byte_s / workers
-
-
-def compare(cases: dict[str, Case], shapes: list[Shape], workers: int, peer: Any) -> dict[str, list[float]]:
-    """Seconds a step in each round, for the peer and each model."""
-    settings = [f"tables.C{n}.dim={shape.dim}" for n, shape in enumerate(shapes)]
+def compare(case: Case, shapes: list[Shape], workers: int, sides: list[str]) -> Result:
+    dims = [f"tables.C{n}.dim={shape.dim}" for n, shape in enumerate(shapes)]
     told = [f"tables.C{n}.ids_per_sample={shape.ids}" for n, shape in enumerate(shapes)]
-    job = load_job(cases["built-in"].file, [*settings, *told, "model.use=" + MODELS["user's"]])
-    losses, steps = peer("build", job, SAMPLES, COMPARED_STEPS), int(WINDOW_S / peer("run", 2)) + 1
-    with ExitStack() as stack:
-        runs = {
-            m: stack.enter_context(started(c, workers, *settings, f"model.use={MODELS[m]}")) for m, c in cases.items()
-        }
-        for run in runs.values():
-            np.testing.assert_allclose([e["loss"] for e in run.case.events("step")[:COMPARED_STEPS]], losses, atol=1e-4)
-        rounds = [{"peer": peer("run", steps)} | {m: run.step_s() for m, run in runs.items()} for _ in range(ROUNDS)]
-    return {side: [times_s[side] for times_s in rounds] for side in rounds[0]}
+    job = load_job(case.file, [*dims, *told, USERS_MODEL])
+    step_s = {}
+    with peer_ranks(workers) as stock_ranks, peer_ranks(workers) as tuned_ranks:
+        peers = {"stock": Peer(stock_ranks, job, False), "tuned": Peer(tuned_ranks, job, True)}
+        np.testing.assert_allclose(peers["tuned"].loss, peers["stock"].loss, atol=1e-4)
+        for turn, side in enumerate([*sides, None], 1):
+            for peer in peers.values():
+                peer.run_until(TIMED_S * turn / (len(sides) + 1))
+            if side:
+                step_s[side] = shardwise_step_s(case, workers, dims + SIDES[side], peers["stock"].loss)
+    step_s |= {name: peer.step_s for name, peer in peers.items()}
+    return Result(step_s, peers["tuned"].is_compiled, limit_s(shapes, workers), onednn_saving_s(shapes[0].dim, workers))
 
 
 def main() -> None:
+    prepare_process()
     torch.set_num_threads(1)
-    found, limits_s = {}, {}
-    with tempfile.TemporaryDirectory() as name, stock_loop(1, Path(name)) as one, stock_loop(2, Path(name)) as two:
-        for number, (data, shapes) in enumerate(DATA.items()):
-            file = write_job(Path(name, str(number)), shapes, SAMPLES)
-            cases = {
-                model: Case(file.parent / str(n)) for n, model in enumerate(MODELS) if n == 0 or not shapes[0].zipf
-            }
-            for case in cases.values():
-                case.file = file
+    results = {}
+    for data, shapes in DATA.items():
+        with tempfile.TemporaryDirectory() as folder:
+            case = Case(Path(folder))
+            write_job(case.folder, shapes, SAMPLES, train={"log_every": WARM_STEPS})
             for dim, workers in itertools.product((16, 64), (1, 2)):
-                key, wide = (data, dim, workers), [replace(shape, dim=dim) for shape in shapes]
-                found[key], limits_s[key] = (
-                    compare(cases, wide, workers, (one, two)[workers - 1]),
-                    limit_s(wide, workers),
-                )
-                print(key, found[key], limits_s[key], flush=True)
+                sides = ["built-in"] if shapes[0].zipf else list(SIDES)
+                result = compare(case, [replace(shape, dim=dim) for shape in shapes], workers, sides)
+                results[data, dim, workers] = result
+                print(data, dim, workers, result, flush=True)
+    publish_results(results)
 
-    rows, gains = [], {}
-    for (data, dim, workers), times_s in found.items():
-        middle_s = {side: statistics.median(values) for side, values in times_s.items()}
-        cells = [
-            spread([1e3 * step_s for step_s in times_s[side]], "ms") if side in times_s else ""
-            for side in ("peer", *MODELS)
-        ]
-        ratios = " and ".join(f"{middle_s['peer'] / middle_s[model]:.2f}" for model in MODELS if model in middle_s)
-        scaling = statistics.median(found[data, dim, 1]["built-in"]) / middle_s["built-in"]
-        nearness = f"{limits_s[data, dim, workers] / middle_s['built-in']:.0%}"
-        rows.append([data, dim, workers, *cells, ratios, f"{scaling:.2f}" if workers > 1 else "", nearness])
-        gains[f"{data}, dim {dim}, on {workers}"] = middle_s["peer"] / middle_s["built-in"]
-    header = ["Ids a feature", "Dim", "Workers", "Peer", "Built-in `dlrm`", "User's model", "Times the peer"]
+
+def publish_results(results: dict[tuple[str, int, int], Result]) -> None:
+    speeds, shares, gains = [], [], {}
+    for (data, dim, workers), result in results.items():
+        step_s = result.step_s
+        cells = {side: f"{BATCH / seconds:,.0f}" for side, seconds in step_s.items()}
+        cells["tuned"] += ", compiled" if result.is_compiled else ""
+        for side in SIDES.keys() & step_s.keys():
+            cells[side] += f" ({step_s['stock'] / step_s[side]:.2f}, {step_s['tuned'] / step_s[side]:.2f})"
+        speeds.append([data, dim, workers, *(cells.get(side, "") for side in ("stock", "tuned", *SIDES))])
+        own_s = step_s["built-in"]
+        scaling = f"{results[data, dim, 1].step_s['built-in'] / own_s:.2f}" if workers > 1 else ""
+        onednn_share = result.onednn_saving_s / (step_s["stock"] - own_s)
+        limits = f"{result.limit_s / own_s:.0%}", f"{step_s['stock'] / result.limit_s:.1f}"
+        shares.append([data, dim, workers, scaling, *limits, f"{onednn_share:.0%}"])
+        gains[f"{data}, dim {dim}, on {workers}"] = step_s["stock"] / own_s
+    case_header = ["Ids a feature", "Dim", "Workers"]
     publish(
         "Training speed",
         "speed",
-        "The table shows the time of a step. The model is DLRM with 26 tables of 100,000 to 1,000,000 rows (MLPerf's "
-        "are cut to a million) and MLPs of 512-256-dim and 512-256-1. The batch is 2,048, and each worker has one "
-        "core. Shardwise runs as `shardwise train` on Ray, from shuffled Parquet with default checkpoints. The peer "
-        "is a stock `DistributedModelParallel` loop with the user's model and its batches in memory. The first "
-        f"{COMPARED_STEPS} losses of the two agree to 1e-4. The runs then take turns of {WINDOW_S:g} s while the "
-        "others are frozen. The slowest turn is usually the first, which includes a checkpoint. Over a long run, the "
-        "default schedule keeps checkpoints to 1.5% of the time. One worker and two workers are measured a minute "
-        "apart, on a machine whose own speed drifts by a fifth. `Times the peer` is the speed-up of the built-in "
-        "model and of the user's. The last column compares with the machine's limit, which is the time for the dense "
-        "products alone, plus the touched rows at the speed of a memory copy.",
-        bars("speed", "The built-in dlrm's speed, in times the peer's", gains, "{:.2f}"),
-        table([*header, "Times one worker", "Of the limit"], rows),
+        f"The table shows samples a second, over {TIMED_S} s of wall time. In brackets is the speed in times the stock "
+        "and the tuned peer's. The model is DLRM with 26 tables of 100,000 to 1,000,000 rows (MLPerf's are cut to a "
+        "million) and MLPs of 512-256-dim and 512-256-1. The batch is 2,048, and each worker has one core. Shardwise "
+        "runs as `shardwise train` on Ray, from shuffled Parquet, and its time includes the default checkpoints. The "
+        "peers have the user's model and their batches in memory, and save nothing. The stock one is a "
+        "`DistributedModelParallel` loop. The tuned one adds `TrainPipelineSparseDist`, a fused Adam, an allocator "
+        "that keeps freed memory, and `torch.compile` where a trial found it faster. The peers' minute is spread "
+        "before, between and after Shardwise's runs, because the machine's own speed drifts. All sides' losses at "
+        f"step {WARM_STEPS} agree to 1e-4.",
+        bars("speed", "The built-in dlrm's speed, in times the stock peer's", gains, "{:.2f}"),
+        table([*case_header, "Stock", "Tuned", "Built-in `dlrm`", "User's model", "With 8 microbatches"], speeds),
+        "The next table is for the built-in model. The machine's limit is the time of the dense products alone, plus "
+        "the touched rows at the speed of a memory copy. oneDNN's share is the time that its products save over "
+        "MKL's, as a share of all the time that is saved over the stock peer. It depends on the processor.",
+        table(
+            [*case_header, "Times one worker", "Of the limit", "The limit, in times the stock peer", "oneDNN's share"],
+            shares,
+        ),
     )
 
 

@@ -1,5 +1,6 @@
 """A job trained with stock TorchRec and torch.distributed.checkpoint, on CPU over the default process group."""
 
+from collections.abc import Iterator
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -86,14 +87,17 @@ class Recommender(nn.Module):
 class Trainer:
     """The sharded model, with fused row-wise Adagrad and a dense Adam. Every rank makes every call."""
 
+    model_type = Recommender
+    fuses_adam: bool | None = None
+
     def __init__(self, job: Job, checkpoint: Path | None = None, fill: bool = True) -> None:
         """Start afresh, or from a checkpoint that any number of workers saved."""
         self.steps = 0
         self._global_batch = job.train.global_batch
-        self.model = _shard(job, Recommender(job, fill=fill and checkpoint is None))
+        self.model = _shard(job, self.model_type(job, fill=fill and checkpoint is None))
         self._adam = KeyedOptimizerWrapper(
             dict(in_backward_optimizer_filter(self.model.named_parameters())),
-            lambda parameters: torch.optim.Adam(parameters, lr=job.optimizer.dense.lr),
+            lambda parameters: torch.optim.Adam(parameters, lr=job.optimizer.dense.lr, fused=self.fuses_adam),
         )
         self._background_group: dist.ProcessGroup | None = None
         if checkpoint is not None:
@@ -109,6 +113,10 @@ class Trainer:
         self._adam.step()
         self.steps += 1
         return total.item() / len(batch.labels)
+
+    def losses(self, batches: Iterator[Batch]) -> Iterator[float]:
+        """Take one step for each item that is asked for."""
+        return map(self.step, batches)
 
     def state(self) -> dict[str, Any]:
         return {
