@@ -21,7 +21,7 @@ from tests.support.dense_recipe import OddState
 from tests.support.reference import Reference
 from tests.support.reference_rules import factor
 from tests.support.runs import Case, assert_same
-from tests.test_cuda_path import HostReads
+from tests.test_cuda_path import ReadsBack
 
 OWN = "tests.support.dense_recipe"
 STEPS = 12
@@ -187,7 +187,7 @@ def test_every_optimizer_matches_pytorch_and_its_state_is_saved_to_the_bit(kind,
 def test_clipping_reads_nothing_back_to_the_host():
     def reads(**settings):
         trainer = trainer_of(settings)
-        with HostReads() as counter:
+        with ReadsBack() as counter:
             take_steps(trainer, range(2))
         return counter.count
 

@@ -73,7 +73,7 @@ def run_apply(export_location: str, update_location: str, folder: Path) -> dict[
 
     update = Update(update_location, ExportReader(export_location))
     if update.location == str(folder.resolve()):
-        raise UserError(f"The export would replace the update {update_location}. Give another folder to -o.")
+        raise UserError(f"The export would replace the update {update_location}. Give a new or empty folder to -o.")
     step = update.write(folder).step
     return {"step": step, "bytes": _size_bytes(folder)}
 

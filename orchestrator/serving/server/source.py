@@ -165,7 +165,7 @@ def open_source(location: str, memory_bytes: float, prepare: Prepare, say: Calla
         return ExportSource(location, memory_bytes, prepare, say)
     if store and (saved_points(store) or find_holder(store)):
         return RunSource(store, memory_bytes, prepare, say)
-    raise UserError(f"{location} holds no run and no export. Give the --run-dir of `train`, or the -o of `export`.")
+    raise UserError(f"{location} holds no run and no export. Give the folder of one of them.")
 
 
 def _wait_for_first_checkpoint(run: Store, say: Callable[[str], None]) -> None:
