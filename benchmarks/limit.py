@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.harness import BATCH, Shape
 from benchmarks.peers.dlrm import Dlrm
-from orchestrator.models.products import speed_up
+from orchestrator.models.products import USES_ONEDNN, speed_up
 from orchestrator.models.torch_private import onednn_linear
 
 
@@ -44,6 +44,8 @@ def limit_s(shapes: list[Shape], workers: int) -> float:
 
 def onednn_saving_s(dim: int, workers: int) -> float:
     """For the forward and backward pass of the user's model, on one worker's samples."""
+    if not USES_ONEDNN:
+        return 0.0
     on_mkl = Dlrm(13, {str(number): dim for number in range(26)}, [512, 256], [512, 256])
     on_onednn = copy.deepcopy(on_mkl)
     speed_up(on_onednn)

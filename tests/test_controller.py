@@ -3,6 +3,7 @@
 import pytest
 
 from orchestrator.errors import ShardwiseError
+from tests.support.runs import in_soak
 from tests.support.simulated import Simulation, at_scale
 
 
@@ -110,10 +111,11 @@ def test_a_stop_while_waiting_ends_the_run(case):
     assert world.clock < 11
 
 
-def test_the_driver_of_512_workers_sends_nothing_for_a_step_and_keeps_its_files_few(case):
-    run = at_scale(case, 512, 40)
-    assert [workers for _, _, workers in case.changes()] == [448, 512]
+@pytest.mark.parametrize("size", [128, in_soak(512)])
+def test_the_driver_of_many_workers_sends_nothing_for_a_step_and_keeps_its_files_few(case, size):
+    run = at_scale(case, size, 40)
+    assert [workers for _, _, workers in case.changes()] == [size * 7 // 8, size]
     calls = [method for _, method in run.log]
-    assert calls.count("train") <= 512 * (len(case.events("checkpoint")) + 2)
+    assert calls.count("train") <= size * (len(case.events("checkpoint")) + 2)
     assert run.pings / run.clock < 300
-    assert run.files_a_checkpoint <= 512 + 3 and run.manifest_bytes < 50_000
+    assert run.files_a_checkpoint <= size + 3 and run.manifest_bytes < 50_000

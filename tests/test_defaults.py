@@ -18,7 +18,8 @@ from tests.support.runs import clicks, in_soak
 LOGISTIC_REGRESSION = {"Criteo": 0.745, "MovieTweetings": 0.770, "Adult": 0.920}
 
 
-@pytest.mark.parametrize("name", [name if name == "Criteo" else in_soak(name) for name in LOGISTIC_REGRESSION])
+@pytest.mark.soak
+@pytest.mark.parametrize("name", LOGISTIC_REGRESSION)
 def test_init_then_train_reaches_logistic_regression(tmp_path, public_data, name):
     data = public_data_sets(public_data, tmp_path)[name]
     case = drafted_case(tmp_path, data)

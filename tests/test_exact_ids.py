@@ -89,6 +89,7 @@ def test_the_dry_run_estimates_rows_that_are_left_out(case):
         case.job(tables__user__ids="hash")
 
 
+@pytest.mark.soak
 def test_movietweetings_learns_with_no_two_ids_in_one_row(case, public_data):
     case.file, data = ROOT / "jobs" / "movietweetings.yaml", public_data / "movietweetings" / "likes.parquet"
     exact = {

@@ -5,7 +5,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 from orchestrator.models.build import build_model, model_class
 from orchestrator.models.catalog import built_in_size
 from orchestrator.tasks import metrics
-from tests.support.runs import RANKING_MODELS, ROOT, Case, in_soak
+from tests.support.runs import RANKING_MODELS, ROOT, Case
 
 
 @pytest.mark.parametrize("dense", ["[]", "[x, row]"])
@@ -38,12 +38,13 @@ def test_auc_in_bounded_memory_agrees_with_scikit_learn(monkeypatch, spread):
     assert total.logloss == pytest.approx(log_loss(labels, 1 / (1 + np.exp(-np.float64(logits)))))
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(
     ("job", "data", "auc"),
     [
-        in_soak("movietweetings", "movietweetings/likes.parquet", 0.765),
+        ("movietweetings", "movietweetings/likes.parquet", 0.765),
         ("movietweetings_din", "movietweetings/likes.parquet", 0.765),
-        in_soak("criteo", "criteo/criteo_40k.parquet", 0.735),
+        ("criteo", "criteo/criteo_40k.parquet", 0.735),
     ],
 )
 def test_the_example_jobs_learn_real_data(tmp_path, public_data, job, data, auc):

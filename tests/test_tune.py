@@ -24,6 +24,7 @@ def run_script(cluster, folder, *arguments):
     return (folder / "log").read_text()
 
 
+@pytest.mark.soak
 def test_the_example_sweeps_four_trials_two_at_a_time(case):
     case.update(**EVALUATING)
     with ray_nodes(2) as cluster:

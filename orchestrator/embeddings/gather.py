@@ -23,9 +23,10 @@ def gather(values: Tensor, rows: Tensor) -> Tensor:
     """Return a copy of `values[rows]`."""
     if not values.is_cpu:
         return values.index_select(0, rows)
-    taken = torch.empty(len(rows), values.shape[1], dtype=values.dtype)
-    _gather(values.numpy().view(np.uint32), rows.long().numpy(), taken.numpy().view(np.uint32))
-    return taken
+    source = values.numpy()
+    taken = np.empty((len(rows), source.shape[1]), source.dtype)  # unlike torch, NumPy asks for huge pages
+    _gather(source.view(np.uint32), rows.long().numpy(), taken.view(np.uint32))
+    return torch.from_numpy(taken)
 
 
 def gather_each(wanted: Sequence[tuple[Tensor, Tensor]]) -> list[Tensor]:
