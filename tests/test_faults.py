@@ -128,6 +128,15 @@ def test_stop_saves_the_step_and_the_same_command_carries_on(case):
     assert_same(case.weights(), expected_weights(case))
 
 
+def test_a_stop_comes_before_the_resize_for_a_replacement_that_is_ready(case):
+    case.update(checkpoint={"every_steps": 50})
+    case.scripted({"step": 1, "do": "kill"}, {"step": 2, "do": "hold"}, {"step": 2, "do": "stop"})
+    assert case.train("1:2") is None
+    case.assert_all_fired()
+    assert case.changes() == [("recovered", 0, 1)]
+    assert [event["step"] for event in case.events("stopped")] == [3]
+
+
 @pytest.mark.soak
 def test_a_relu_model_on_real_data_differs_less_through_faults_than_between_seeds(tmp_path, public_data):
     def auc(name, seed, workers, backend=forked_backend):

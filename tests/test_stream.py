@@ -164,6 +164,7 @@ def test_a_streamed_run_matches_pytorch_and_keeps_its_bits_through_resizes_and_k
     rough.update(tables={"tags": {"storage": "disk"}}).scripted(
         {"step": 1, "do": "resize 2"},
         {"step": 13, "rank": 1, "do": "kill"},
+        {"step": 15, "do": "reach 2"},
         {"step": 17, "do": "resize 5"},
         {"step": 22, "rank": 3, "do": "kill"},
         {"step": 25, "do": "stop"},

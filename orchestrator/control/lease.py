@@ -156,7 +156,7 @@ class RunLease:
         while not closing.wait(self.store.poll_s):
             try:
                 self._read_requests()
-                current = self._status["state"], self._status["workers"], self.inventory
+                current = self._status["state"], self._status["workers"], self.target, self.inventory
                 is_due = time.monotonic() - written_at >= _STATUS_EVERY * self.store.poll_s
                 if failing or current != written or is_due:
                     written_at = time.monotonic()

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from orchestrator.checkpoint.manifest import saved_steps
+from orchestrator.control.holder import read_control
 from tests.support import storage
 
 
@@ -252,15 +253,33 @@ def _do(worker, folder, action, amount=None):
         command = [Path(sys.executable).with_name("ray"), "drain-node", "--address", context.gcs_address]
         command += ["--node-id", context.get_node_id(), "--reason", "DRAIN_NODE_REASON_PREEMPTION"]
         subprocess.run([*command, "--reason-message", "test", "--deadline-remaining-seconds", "600"], check=True)
+    elif action == "resize":
+        lease = commands.request_resize(worker._store, int(amount)).number
+        _hold(worker, lambda: _status_of(worker, lease).get("target") == int(amount))
+        _do(worker, folder, "reach", amount)
+    elif action == "stop":
+        lease = commands.request_stop(worker._store).number
+        # A halt is no proof that the driver has read the request: it also halts when a dead worker's replacement is
+        # ready. It reads requests before each write of its status, so the second write from now is proof.
+        for _ in range(2):
+            _await_next_status(worker, lease)
+        _do(worker, folder, "hold")
+    elif action == "reach":  # this many workers at the next step, as when a replacement is on its way
+        if worker._loop.assignment.plan.workers != int(amount):
+            _do(worker, folder, "hold")
     else:
-        # These end in a halt, which rank 0 is told of. Waiting for it pins the change to this very step.
-        if action == "resize":
-            commands.request_resize(worker._store, int(amount))
-        elif action == "stop":
-            commands.request_stop(worker._store)
-        else:
-            assert action == "hold"
+        # Rank 0 is told of a halt. Waiting for it pins the driver's next action to this very step.
+        assert action == "hold"
         _hold(worker, lambda: worker._status.halt_requested)
+
+
+def _status_of(worker, lease):
+    return read_control(worker._store, lease, "status") or {}
+
+
+def _await_next_status(worker, lease):
+    before = _status_of(worker, lease)
+    _hold(worker, lambda: _status_of(worker, lease) != before)
 
 
 class Contrastive(Smooth):
