@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from orchestrator.models import products
-from orchestrator.models.interaction import PairwiseDots
+from orchestrator.models.interaction import DotInteraction
 from tests.support.reference import expected_weights
 from tests.support.runs import assert_same
 
@@ -59,11 +59,11 @@ def test_onednn_is_given_no_slice_of_a_wider_tensor(onednn, monkeypatch):
     assert len(factors) == 6 and all(one.is_contiguous() or one.t().is_contiguous() for one in factors)
 
 
-@pytest.mark.parametrize(("count", "dim"), [(2, 16), (27, 48), (5, 6)])
-def test_pairwise_dots_match_their_definition(count, dim):
+@pytest.mark.parametrize(("count", "dim"), [(2, 16), (4, 32), (9, 16), (27, 48), (5, 6)])
+def test_the_dot_interaction_matches_its_definition(count, dim):
     vectors = torch.randn(9, count, dim, generator=torch.Generator().manual_seed(0), requires_grad=True)
     pairs = [(vectors[:, a] * vectors[:, b]).sum(dim=1) for a, b in itertools.combinations(range(count), 2)]
-    sides = PairwiseDots(count)(vectors), torch.stack(pairs, dim=1)
+    sides = DotInteraction(count)(vectors.unbind(1)), torch.column_stack([vectors[:, 0], *pairs])
     torch.testing.assert_close(
         *((dots, torch.autograd.grad(dots.sin().sum(), vectors)) for dots in sides), atol=1e-4, rtol=0
     )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from orchestrator.models.interaction import PairwiseDots
+from orchestrator.models.interaction import DotInteraction
 from orchestrator.models.layers import Stack, mlp
 
 
@@ -29,7 +29,7 @@ class Dlrm(nn.Module):
         self.bottom = mlp([dense_features, *bottom, dim], activation, dropout) if dense_features else None
         self.constant = None if dense_features else nn.Parameter(torch.full((dim,), dim**-0.5))
         self.stack = Stack([dim, *embedding_dims.values()])
-        self.dots = PairwiseDots(vectors)
+        self.interaction = DotInteraction(vectors)
         self.top = mlp([dim + vectors * (vectors - 1) // 2, *top, tasks], activation, dropout)
 
     def encode_dense(self, dense: Tensor) -> Tensor:
@@ -40,5 +40,5 @@ class Dlrm(nn.Module):
 
     def forward(self, dense: Tensor, embeddings: dict[str, Tensor], encoded: Tensor | None = None) -> Tensor:
         dense_vector = self.encode_dense(dense) if encoded is None else encoded
-        vectors = self.stack([dense_vector, *embeddings.values()])
-        return self.top(torch.cat([dense_vector, self.dots(vectors)], dim=1)).squeeze(1)
+        vectors = self.stack.project([dense_vector, *embeddings.values()])
+        return self.top(self.interaction(vectors)).squeeze(1)

@@ -38,8 +38,10 @@ class Stack(nn.Module):
         )
 
     def forward(self, vectors: Sequence[Tensor]) -> Tensor:
-        projected = [project(vector) for project, vector in zip(self.projections, vectors, strict=True)]
-        return torch.stack(projected, dim=1)
+        return torch.stack(self.project(vectors), dim=1)
+
+    def project(self, vectors: Sequence[Tensor]) -> list[Tensor]:
+        return [projection(vector) for projection, vector in zip(self.projections, vectors, strict=True)]
 
 
 class Dropout(nn.Dropout):
