@@ -1,4 +1,4 @@
-"""`make bench`: every benchmark, one after the other, each in a process of its own. About two hours."""
+"""`make bench`: every benchmark, one after the other, each in a process of its own. Over three hours."""
 
 import os
 import subprocess

@@ -112,10 +112,16 @@ def bars(name: str, title: str, values: Mapping[str, float], form: str) -> str:
     return f"![{title}](images/{name}.svg)"
 
 
+def _processor() -> str:
+    """A virtual machine may give only the processor's brand, and matrix products are twice as fast with AVX-512."""
+    info = Path("/proc/cpuinfo").read_text()
+    name = re.search(r"model name\s*: (.*)", info)
+    return (name[1] if name else os.uname().machine) + (" with AVX-512" if "avx512f" in info else "")
+
+
 def publish(title: str, module: str, *paragraphs: str) -> None:
     """Print a section, and put it on the page in place of the one with the same title."""
-    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    machine = f"{os.cpu_count()} cores ({processor[1] if processor else os.uname().machine}), no GPU"
+    machine = f"{os.cpu_count()} cores ({_processor()}), no GPU"
     section = "\n\n".join([f"## {title}", *paragraphs, f"`python -m benchmarks.{module}` on {machine}."]) + "\n"
     print(section, flush=True)
     head, *sections = re.split(r"\n(?=## )", PAGE.read_text())
