@@ -59,14 +59,42 @@ def test_onednn_is_given_no_slice_of_a_wider_tensor(onednn, monkeypatch):
     assert len(factors) == 6 and all(one.is_contiguous() or one.t().is_contiguous() for one in factors)
 
 
-@pytest.mark.parametrize(("count", "dim"), [(2, 16), (4, 32), (9, 16), (27, 48), (5, 6)])
-def test_the_dot_interaction_matches_its_definition(count, dim):
+@pytest.fixture
+def one_thread():
+    """With many threads, the dot interaction does not use its kernels."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+def interactions(count, dim):
+    """Random vectors, and their interaction by the layer and by its definition."""
     vectors = torch.randn(9, count, dim, generator=torch.Generator().manual_seed(0), requires_grad=True)
     pairs = [(vectors[:, a] * vectors[:, b]).sum(dim=1) for a, b in itertools.combinations(range(count), 2)]
-    sides = DotInteraction(count)(vectors.unbind(1)), torch.column_stack([vectors[:, 0], *pairs])
+    return vectors, (DotInteraction(count)(vectors.unbind(1)), torch.column_stack([vectors[:, 0], *pairs]))
+
+
+@pytest.mark.parametrize(("count", "dim"), [(1, 16), (2, 16), (4, 32), (9, 16), (27, 48), (5, 6)])
+def test_the_dot_interaction_matches_its_definition(one_thread, count, dim):
+    with torch.autograd.graph.saved_tensors_hooks(lambda one: one.mT.contiguous().mT, lambda one: one):
+        vectors, sides = interactions(count, dim)
     torch.testing.assert_close(
-        *((dots, torch.autograd.grad(dots.sin().sum(), vectors)) for dots in sides), atol=1e-4, rtol=0
+        *((side, torch.autograd.grad(side.sin().sum(), vectors)) for side in sides), atol=1e-4, rtol=0
     )
+
+
+def test_the_dot_interaction_has_a_second_derivative(one_thread):
+    vectors, sides = interactions(3, 16)
+    firsts = [torch.autograd.grad(side.sin().sum(), vectors, create_graph=True)[0] for side in sides]
+    torch.testing.assert_close(
+        *(torch.autograd.grad(first.square().sum(), vectors) for first in firsts), atol=1e-3, rtol=1e-4
+    )
+
+
+def test_the_dot_interaction_refuses_vectors_on_different_devices(one_thread):
+    with pytest.raises(RuntimeError, match="device"):
+        DotInteraction(2)([torch.ones(3, 16), torch.ones(3, 16, device="meta")])
 
 
 def test_learning_of_each_step_one_step_late_as_on_a_gpu_only_delays_a_halt(case):

@@ -39,13 +39,15 @@ class DotInteraction(nn.Module):
 
 def _suits_kernels(vectors: Sequence[Tensor]) -> bool:
     """`torch.compile` cannot trace the kernels. They use one thread, so `torch.bmm` is faster with more than two."""
-    if torch.compiler.is_compiling() or not vectors[0].is_cpu or torch.get_num_threads() > 2:
+    if torch.compiler.is_compiling() or torch.get_num_threads() > 2:
         return False
     shape = vectors[0].shape
-    return shape[1] % 16 == 0 and all(one.dtype == torch.float32 and one.shape == shape for one in vectors)
+    are_plain = all(type(one) is Tensor and one.is_cpu and one.dtype == torch.float32 for one in vectors)
+    return are_plain and shape[1] % 16 == 0 and all(one.shape == shape for one in vectors)
 
 
 def _addresses(vectors: Sequence[Tensor]) -> np.ndarray:
+    """The vectors must be contiguous, and the caller must keep them alive."""
     return np.array([vector.data_ptr() for vector in vectors], np.int64)
 
 
@@ -60,10 +62,22 @@ class _CpuInteraction(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, ...]:
-        vectors = context.saved_tensors
+        vectors = [one.contiguous() for one in context.saved_tensors]  # a hook may have stored them in another layout
+        if torch.is_grad_enabled():
+            return _differentiable_backward(vectors, gradient)
         gradients = vectors[0].new_empty(len(vectors), *vectors[0].shape)
         _backward(_addresses(vectors), gradient.contiguous().numpy(), gradients.numpy())
         return gradients.unbind()
+
+
+def _differentiable_backward(vectors: Sequence[Tensor], gradient: Tensor) -> tuple[Tensor, ...]:
+    """`_backward` in torch's operators, for a backward pass that is itself differentiated."""
+    count, dim = len(vectors), vectors[0].shape[1]
+    first, second = torch.triu_indices(count, count, offset=1)
+    factors = gradient.new_zeros(len(gradient), count, count)
+    factors[:, first, second] = gradient[:, dim:]
+    of_first, *of_others = torch.bmm(factors + factors.mT, torch.stack(list(vectors), dim=1)).unbind(1)
+    return of_first + gradient[:, :dim], *of_others
 
 
 @numba.njit(inline="always")
@@ -108,6 +122,7 @@ def _backward(addresses: np.ndarray, output_gradient: np.ndarray, gradients: np.
     packed = np.empty((count, dim), np.float32)
     sums = np.empty((count + 3, dim), np.float32)
     factors = np.zeros((count, count + 3), np.float32)
+    zeros = np.zeros(16, np.float32)
     packed_at, sums_at = np.int64(packed.ctypes.data), np.int64(sums.ctypes.data)
     for sample in range(samples):
         _pack(addresses, sample, size, packed_at)
@@ -119,7 +134,7 @@ def _backward(addresses: np.ndarray, output_gradient: np.ndarray, gradients: np.
         for first in range(0, count, 4):
             for at in range(0, size, 64):
                 factor_at = np.int64(factors.ctypes.data) + 4 * first
-                a = b = c = d = load16(packed_at + at) * 0.0
+                a = b = c = d = load16(np.int64(zeros.ctypes.data))
                 for other_at in range(packed_at + at, packed_at + count * size, size):
                     other = load16(other_at)
                     a = a + other * load1(factor_at)
@@ -136,4 +151,4 @@ def _backward(addresses: np.ndarray, output_gradient: np.ndarray, gradients: np.
                 prefetch(target + at + _AHEAD * size)
                 store(target + at, load16(sums_at + number * size + at))
     keep_alive(packed, factors)
-    keep_alive(sums, addresses)
+    keep_alive(sums, zeros)
