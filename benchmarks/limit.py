@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -28,8 +29,9 @@ def best_s(*works: Callable[[], object]) -> list[float]:
 def limit_s(shapes: list[Shape], workers: int) -> float:
     """Each layer's three products at the speed of its forward one, and each touched row read twice and written."""
     dim = shapes[0].dim
+    pairs = math.comb(len(shapes) + 1, 2)
     products_s = 0.0
-    for widths in ((13, 512, 256, dim), (dim + 351, 512, 256, 1)):
+    for widths in ((13, 512, 256, dim), (dim + pairs, 512, 256, 1)):
         for inputs, outputs in itertools.pairwise(widths):
             factors = torch.randn(BATCH // workers, inputs), torch.randn(outputs, inputs), None
             products_s += 3 * min(
@@ -39,7 +41,8 @@ def limit_s(shapes: list[Shape], workers: int) -> float:
     byte_s = best_s(partial(np.copyto, *memory))[0] / memory.size
     random = np.random.default_rng(0)
     rows = sum(len(np.unique(shape.draw(random, BATCH * shape.ids))) for shape in shapes)
-    return products_s + rows * (3 * 4 * dim + 8) * byte_s / workers
+    weight_bytes, state_bytes = 4 * dim, 4
+    return products_s + rows * (3 * weight_bytes + 2 * state_bytes) * byte_s / workers
 
 
 def onednn_saving_s(dim: int, workers: int) -> float:

@@ -100,7 +100,8 @@ def shardwise_step_s(case: Case, workers: int, settings: list[str], expected_los
                 with suppress(psutil.NoSuchProcess):
                     one.kill()
             process.wait()
-    assert first["step"] == WARM_STEPS and case.events("checkpoint")
+    assert first["step"] == WARM_STEPS
+    assert any(first["step"] < saved["step"] < last["step"] for saved in case.events("checkpoint"))
     np.testing.assert_allclose(first["loss"], expected_loss, atol=1e-4)
     return (last["time"] - first["time"]) / (last["step"] - first["step"])
 
@@ -168,13 +169,16 @@ def publish_results(results: dict[tuple[str, int, int], Result]) -> None:
         "speed",
         f"The table shows samples a second, over {TIMED_S} s of wall time. In brackets is the speed in times the stock "
         "and the tuned peer's. The model is DLRM with 26 tables of 100,000 to 1,000,000 rows (MLPerf's are cut to a "
-        "million) and MLPs of 512-256-dim and 512-256-1. The batch is 2,048, and each worker has one core. Shardwise "
-        "runs as `shardwise train` on Ray, from shuffled Parquet, and its time includes the default checkpoints. The "
-        "peers have the user's model and their batches in memory, and save nothing. The stock one is a "
-        "`DistributedModelParallel` loop. The tuned one adds `TrainPipelineSparseDist`, a fused Adam, an allocator "
+        f"million) and MLPs of 512-256-dim and 512-256-1. The batch is 2,048, and all sides repeat {SAMPLES:,} "
+        "samples. With one id a feature, fewer rows therefore change between checkpoints than on a real log. Each "
+        "worker has one core.",
+        "Shardwise runs as `shardwise train` on Ray, and shuffles from its cache of the data. Its time includes the "
+        "default checkpoints, of which at least one falls in the minute. With one worker, the driver and Ray have the "
+        "other core. The peers have the user's model and their batches in memory, and save nothing. The stock one is "
+        "a `DistributedModelParallel` loop. The tuned one adds `TrainPipelineSparseDist`, a fused Adam, an allocator "
         "that keeps freed memory, and `torch.compile` where a trial found it faster. The peers' minute is spread "
-        "before, between and after Shardwise's runs, because the machine's own speed drifts. All sides' losses at "
-        f"step {WARM_STEPS} agree to 1e-4.",
+        "before, between and after Shardwise's runs, because the machine's own speed drifts. All sides' losses agree "
+        f"to 1e-4 at step {WARM_STEPS}, which is before any compiling.",
         bars("speed", "The built-in dlrm's speed, in times the stock peer's", gains, "{:.2f}"),
         table([*case_header, "Stock", "Tuned", "Built-in `dlrm`", "User's model", "With 8 microbatches"], speeds),
         "The next table is for the built-in model. The machine's limit is the time of the dense products alone, plus "

@@ -268,7 +268,8 @@ def _do(worker, folder, action, amount=None):
         if worker._loop.assignment.plan.workers != int(amount):
             _do(worker, folder, "hold")
     else:
-        # Rank 0 is told of a halt. Waiting for it pins the driver's next action to this very step.
+        # Rank 0 is told of a halt. Waiting for it pins the driver's next action to this very step. Any halt ends the
+        # wait, so after a failure a script uses `reach` before it asks for more workers.
         assert action == "hold"
         _hold(worker, lambda: worker._status.halt_requested)
 

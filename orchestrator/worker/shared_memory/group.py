@@ -35,7 +35,7 @@ class _Work(dist.Work):
 
 
 class _Group(dist.ProcessGroup):
-    """Sums are made in the order of the ranks. Outputs must be contiguous."""
+    """Sums are made in the order of the ranks. Inputs and outputs must be contiguous."""
 
     def __init__(self, links: SharedMemoryLinks) -> None:
         super().__init__(links.rank, links.size)  # type: ignore[call-arg]

@@ -80,8 +80,9 @@ class SharedMemoryLinks:
         self._in_use: dict[int, range] = {}
 
     def begin_round(self, parts: Sequence[Tensor], on_arrival: Callable[[list[Tensor]], None]) -> int:
-        """Send each rank its flat tensor, without waiting. Returns the round's number, for `finish_round`.
+        """Send each rank its flat tensor. Returns the round's number, for `finish_round`.
 
+        It waits only for a peer that is so many rounds behind that its socket is full, which takes hundreds.
         `on_arrival` later gets what each rank has sent to this one. Those tensors are valid only during that call.
         """
         number = self._rounds_read + len(self._unread)
@@ -121,7 +122,7 @@ class SharedMemoryLinks:
             self._rounds_read_by_peers = min(rounds_read)
 
     def abort(self) -> None:
-        """Make every call fail from now on, also one that is waiting, and those of the peers too."""
+        """From now on, make every call fail that would send or wait, and those of the peers too."""
         for peer in self._peers.values():
             for connection in (peer.outgoing, peer.incoming):
                 with suppress(OSError):  # closed in the meantime
