@@ -37,13 +37,14 @@ def _call(builder: Any, name: str, returned: Any, *values: Any, **options: Any) 
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values, **options)
 
 
-def _loader(result: Any) -> Any:
+def _loader(result: Any, alignment: int = 4) -> Any:
     """Return an intrinsic that loads a value of the type `result` from an address."""
 
     @intrinsic
     def load(typing: Any, address: Any) -> Any:
         def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            return builder.load(builder.inttoptr(values[0], context.get_value_type(result).as_pointer()), align=4)
+            pointer = builder.inttoptr(values[0], context.get_value_type(result).as_pointer())
+            return builder.load(pointer, align=alignment)
 
         return result(types.int64), build
 
@@ -55,16 +56,10 @@ load4 = _loader(Vector(4))
 load16 = _loader(Vector(16))
 load_int32 = _loader(types.int32)
 load_int64 = _loader(types.int64)
-
-
-@intrinsic
-def load_bytes8(typing: Any, address: Any) -> Any:
-    """Load eight bytes from any address, as a little-endian number."""
-
-    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(builder.inttoptr(values[0], _LONG.as_pointer()), align=1)
-
-    return types.uint64(types.int64), build
+#: These load so many bytes from any address, as a little-endian number.
+load_bytes1 = _loader(types.uint8, alignment=1)
+load_bytes4 = _loader(types.uint32, alignment=1)
+load_bytes8 = _loader(types.uint64, alignment=1)
 
 
 @intrinsic

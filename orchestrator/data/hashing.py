@@ -13,6 +13,8 @@ from numba import types
 from numba.extending import intrinsic
 from numpy import uint64
 
+from orchestrator.simd import load_bytes1, load_bytes4, load_bytes8
+
 _P1 = uint64(0x9E3779B185EBCA87)
 _P2 = uint64(0xC2B2AE3D27D4EB4F)
 _P3 = uint64(0x165667B19E3779F9)
@@ -26,31 +28,23 @@ def _rotate(value: uint64, bits: int) -> uint64:
     return (value << uint64(bits)) | (value >> uint64(64 - bits))
 
 
-@numba.njit
-def _little_endian(text: np.ndarray, at: int, count: int) -> uint64:
-    value = uint64(0)
-    for index in range(count):
-        value |= uint64(text[uint64(at + index)]) << uint64(8 * index)
-    return value
-
-
 @_inline
 def _round(state: uint64, lane: uint64) -> uint64:
     return _rotate(state + lane * _P2, 31) * _P1
 
 
 @numba.njit
-def _stripes(text: np.ndarray, start: int, stop: int) -> uint64:
+def _stripes(start: int, stop: int) -> uint64:
     """Returns the state after all whole 32-byte stripes of a string, which go through four accumulators."""
     a = _P1 + _P2
     b = _P2
     c = uint64(0)
     d = uint64(0) - _P1
     for at in range(start, stop - 31, 32):
-        a = _round(a, _little_endian(text, at, 8))
-        b = _round(b, _little_endian(text, at + 8, 8))
-        c = _round(c, _little_endian(text, at + 16, 8))
-        d = _round(d, _little_endian(text, at + 24, 8))
+        a = _round(a, load_bytes8(at))
+        b = _round(b, load_bytes8(at + 8))
+        c = _round(c, load_bytes8(at + 16))
+        d = _round(d, load_bytes8(at + 24))
     state = _rotate(a, 1) + _rotate(b, 7) + _rotate(c, 12) + _rotate(d, 18)
     for lane in (a, b, c, d):
         state = (state ^ _round(uint64(0), lane)) * _P1 + _P4
@@ -58,17 +52,18 @@ def _stripes(text: np.ndarray, start: int, stop: int) -> uint64:
 
 
 @_inline
-def _xxh64(text: np.ndarray, start: int, stop: int) -> uint64:
-    state = (_stripes(text, start, stop) if stop - start >= 32 else _P5) + uint64(stop - start)
+def _xxh64(start: int, stop: int) -> uint64:
+    """Hash the bytes between two addresses. Passing an array would cost an atomic reference count for each string."""
+    state = (_stripes(start, stop) if stop - start >= 32 else _P5) + uint64(stop - start)
     at = stop - ((stop - start) & 31)
     while stop - at >= 8:
-        state = _rotate(state ^ _round(uint64(0), _little_endian(text, at, 8)), 27) * _P1 + _P4
+        state = _rotate(state ^ _round(uint64(0), load_bytes8(at)), 27) * _P1 + _P4
         at += 8
     if stop - at >= 4:
-        state = _rotate(state ^ (_little_endian(text, at, 4) * _P1), 23) * _P2 + _P3
+        state = _rotate(state ^ (uint64(load_bytes4(at)) * _P1), 23) * _P2 + _P3
         at += 4
     for last in range(at, stop):
-        state = _rotate(state ^ (uint64(text[last]) * _P5), 11) * _P1
+        state = _rotate(state ^ (uint64(load_bytes1(last)) * _P5), 11) * _P1
     state = (state ^ (state >> uint64(33))) * _P2
     state = (state ^ (state >> uint64(29))) * _P3
     return state ^ (state >> uint64(32))
@@ -97,12 +92,13 @@ def hashed_rows(text: np.ndarray, offsets: np.ndarray, kept: np.ndarray, table_r
     rows = np.empty(len(kept), np.uint32)
     # Two multiplications are quicker than a division. The quotient that they give is exact, or 1 too small.
     reciprocal = uint64(2**64 - 1) // table_rows
+    address = np.int64(text.ctypes.data)
     count = uint64(0)
     for index in range(len(kept)):
-        start = offsets[index]
-        stop = offsets[index + 1]
+        start = address + offsets[index]
+        stop = address + offsets[index + 1]
         # The call with a constant length compiles to code without loops, for ids such as Criteo's.
-        digest = _xxh64(text, start, start + 8) if stop - start == 8 else _xxh64(text, start, stop)
+        digest = _xxh64(start, start + 8) if stop - start == 8 else _xxh64(start, stop)
         remainder = digest - _upper_product(digest, reciprocal) * table_rows
         rows[count] = min(remainder, remainder - table_rows)
         count += uint64(kept[index])  # The row of a string that is not kept is overwritten by the next one.
@@ -113,6 +109,7 @@ def hashed_rows(text: np.ndarray, offsets: np.ndarray, kept: np.ndarray, table_r
 def hashes(text: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """Returns the 64-bit hash of each string `text[offsets[i]:offsets[i + 1]]`."""
     found = np.empty(len(offsets) - 1, np.uint64)
+    address = np.int64(text.ctypes.data)
     for index in range(len(found)):
-        found[index] = _xxh64(text, offsets[index], offsets[index + 1])
+        found[index] = _xxh64(address + offsets[index], address + offsets[index + 1])
     return found
