@@ -1,10 +1,12 @@
 """The row transfers that turn one plan into another at a resize. `orchestrator/worker/transfer.py` carries them out."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from planner.plan import Plan, Rows, Shard
+import numpy as np
+
+from planner.plan import Placement, Plan, Rows
 
 
 @dataclass(frozen=True)
@@ -23,44 +25,76 @@ class Move:
         return len(self.rows) * self.row_bytes
 
 
-def moves(
-    old: Plan, old_workers: Sequence[int], new: Plan, new_workers: Sequence[int], row_bytes: Mapping[str, int]
-) -> list[Move]:
-    """The ranges of rows that are on another worker under the new plan than under the old.
+@dataclass(frozen=True)
+class PlanChange:
+    """Two plans, each with its workers' ids in rank order. Moves name workers by id, because ranks change too.
 
-    `old_workers` and `new_workers` are worker ids in rank order. Moves name workers by id, because ranks change too.
+    A large cluster has a move for about every table and worker, so each worker lists only its own.
     """
-    found = []
-    for table in new.tables:
-        # Both plans list their shards in row order, so one pass over the two finds every overlap.
-        old_shards = iter(old.shards(table))
-        held = next(old_shards)
-        sources = _workers_of(held, old_workers)
-        for wanted in new.shards(table):
-            while True:
-                if shared := held.rows & wanted.rows:
-                    for rank in wanted.ranks:
-                        if new_workers[rank] not in sources:
-                            source = old_workers[held.ranks[rank % len(held.ranks)]]  # replicas share the sending
-                            is_copy = len(wanted.ranks) > 1
-                            found.append(Move(shared, source, new_workers[rank], row_bytes[table], is_copy))
-                if held.rows.stop >= wanted.rows.stop:
-                    break
-                held = next(old_shards)
-                sources = _workers_of(held, old_workers)
-    return found
+
+    old: Plan
+    #: After a failure, one worker may stand for several ranks, whose replicas it has.
+    old_workers: Sequence[int]
+    new: Plan
+    new_workers: Sequence[int]
+    row_bytes: Mapping[str, int]
+
+    def moves_of(self, worker: int) -> list[Move]:
+        """What one worker sends or receives. Any two workers list the moves between them in the same order."""
+        old_ranks = [rank for rank, other in enumerate(self.old_workers) if other == worker]
+        new_ranks = [rank for rank, other in enumerate(self.new_workers) if other == worker]
+        found = []
+        for table, after in self.new.tables.items():
+            before = self.old.tables[table]
+            pairs = set()
+            for rank in filter(before.ranks.__contains__, old_ranks):
+                pairs |= {(rank, other) for other in after.ranks_with(before.rows_of(table, rank))}
+            for rank in filter(after.ranks.__contains__, new_ranks):
+                pairs |= {(other, rank) for other in before.ranks_with(after.rows_of(table, rank))}
+            found += [self._move(table, *pair) for pair in sorted(pairs) if self._must_send(before, *pair)]
+        return found
+
+    def received_bytes(self) -> np.ndarray:
+        """What each rank of the new plan receives: all its rows, less those that its worker has already."""
+        new_rank_of = {worker: rank for rank, worker in enumerate(self.new_workers)}
+        successors = np.array([new_rank_of.get(worker, -1) for worker in self.old_workers])
+        received = np.zeros(len(self.new_workers), np.int64)
+        for table, after in self.new.tables.items():
+            old_starts, old_stops = _bounds(self.old.tables[table], len(self.old_workers))
+            new_starts, new_stops = _bounds(after, len(self.new_workers))
+            shared = np.minimum(old_stops, new_stops[successors]) - np.maximum(old_starts, new_starts[successors])
+            is_kept = (successors >= 0) & (shared > 0)
+            missing = new_stops - new_starts
+            np.subtract.at(missing, successors[is_kept], shared[is_kept])
+            received += missing.clip(0) * self.row_bytes[table]  # a worker may have a replicated table twice
+        return received
+
+    def _must_send(self, before: Placement, old_rank: int, new_rank: int) -> bool:
+        """Of the rows that two ranks have in common, whether the old rank is to send them."""
+        target = self.new_workers[new_rank]
+        if before.sharding != "replicated":
+            return target != self.old_workers[old_rank]
+        is_sender = old_rank == before.ranks[new_rank % len(before.ranks)]  # replicas share the sending
+        return is_sender and target not in self.old_workers[before.ranks.start : before.ranks.stop]
+
+    def _move(self, table: str, old_rank: int, new_rank: int) -> Move:
+        after = self.new.tables[table]
+        rows = self.old.tables[table].rows_of(table, old_rank) & after.rows_of(table, new_rank)
+        is_copy = after.sharding == "replicated" and len(after.ranks) > 1
+        return Move(rows, self.old_workers[old_rank], self.new_workers[new_rank], self.row_bytes[table], is_copy)
 
 
-def _workers_of(shard: Shard, workers: Sequence[int]) -> set[int]:
-    return {workers[rank] for rank in shard.ranks}
+def _bounds(placement: Placement, workers: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each rank, where its rows start and stop. Both are 0 for a rank that has none."""
+    places = np.arange(workers) - placement.ranks.start
+    starts = places * (0 if placement.sharding == "replicated" else placement.shard_rows)
+    has_rows = (places >= 0) & (places < len(placement.ranks))
+    return starts * has_rows, np.minimum(starts + placement.shard_rows, placement.rows) * has_rows
 
 
-def count_rounds(all_moves: Iterable[Move], chunk_bytes: int) -> int:
+def count_rounds(received_bytes: np.ndarray, chunk_bytes: int) -> int:
     """The number of rounds needed so that no worker receives much more than `chunk_bytes` in one round."""
-    received_bytes: Counter[int] = Counter()
-    for move in all_moves:
-        received_bytes[move.target] += move.bytes
-    return -(-max(received_bytes.values(), default=0) // chunk_bytes)
+    return -(-int(received_bytes.max()) // chunk_bytes)
 
 
 def in_rounds(some_moves: Iterable[Move], rounds: int) -> list[list[Move]]:

@@ -33,8 +33,10 @@ To add a sharding:
    each to every other. Test the planner's choice in `tests/test_planner.py`.
 """
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import pickle
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, fields
+from functools import cached_property
 
 import numpy as np
 
@@ -150,6 +152,14 @@ class Plan:
     #: How many steps ahead the workers learn which rows they will need from disk.
     lead_steps: int = 0
 
+    def __reduce__(self) -> tuple[Callable[[bytes], "Plan"], tuple[bytes]]:
+        """A resize sends the same plans to every worker, so their placements are pickled only once."""
+        return _unpickle_plan, (self._pickled_fields,)
+
+    @cached_property
+    def _pickled_fields(self) -> bytes:
+        return pickle.dumps([getattr(self, field.name) for field in fields(self)])
+
     @property
     def spilled(self) -> frozenset[str]:
         """The tables that are outside memory: on the local disk of CPU workers, or in the host memory of GPUs."""
@@ -179,3 +189,7 @@ class Plan:
         first, *others = (self.tables[block.name] for block in table.blocks)
         is_spread = any((other.sharding, other.ranks) != (first.sharding, first.ranks) for other in others)
         return "column_wise" if is_spread or table.pin == "column_wise" else first.sharding
+
+
+def _unpickle_plan(pickled_fields: bytes) -> Plan:
+    return Plan(*pickle.loads(pickled_fields))

@@ -13,7 +13,7 @@ from planner import tiers
 from planner.cost import Estimate
 from planner.microbatches import BatchSplit, even_sizes
 from planner.move_cost import CurrentPlan
-from planner.moves import moves
+from planner.moves import PlanChange
 from planner.reasons import Reason, reasons
 from planner.search import find_plan, fits
 from planner.specs import Cluster, TableSpec, Workload
@@ -209,4 +209,4 @@ def bytes_to_grow(workload: Workload, before: Estimate, cluster: Cluster) -> int
     after = find_plan(workload, cluster, CurrentPlan(before.plan, old, _STEPS_LEFT))
     assert after is not None
     row_bytes = {block.name: block.row_bytes for table in workload.tables for block in table.blocks}
-    return sum(move.bytes for move in moves(before.plan, old, after.plan, range(cluster.workers), row_bytes))
+    return int(PlanChange(before.plan, old, after.plan, range(cluster.workers), row_bytes).received_bytes().sum())

@@ -1,4 +1,5 @@
 import bisect
+import itertools
 from dataclasses import replace
 from functools import partial
 
@@ -14,7 +15,7 @@ from planner.cost import Costs
 from planner.fitting import Observation, fit
 from planner.fleet import from_launcher
 from planner.move_cost import CurrentPlan
-from planner.moves import count_rounds, in_rounds, moves
+from planner.moves import PlanChange, count_rounds, in_rounds
 from planner.plan import Placement, Plan, can_split
 from planner.profiles import CPU, GPUS
 from planner.report import bytes_to_grow
@@ -151,24 +152,19 @@ def test_moves_turn_any_plan_into_any_other_in_bounded_memory(seed):
     def any_plan():
         workers = random.permutation(7)[: random.integers(1, 6)].tolist()
         plan = Plan(len(workers), {table: any_placement(count, len(workers)) for table, count in rows.items()})
-        held = {
-            (worker, table, row)
-            for rank, worker in enumerate(workers)
-            for table, own in plan.held_by(rank).items()
-            for row in range(own.start, own.stop)
-        }
-        return plan, workers, held
+        return plan, workers, rows_held(plan, workers)
 
     def held_bytes(held):
         return np.bincount([worker for worker, _, _ in held], [row_bytes[table] for _, table, _ in held], 7)
 
     (old, old_workers, held), (new, new_workers, wanted) = any_plan(), any_plan()
-    found = moves(old, old_workers, new, new_workers, row_bytes)
+    change = PlanChange(old, old_workers, new, new_workers, row_bytes)
+    found = all_moves(change)
     assert sum(len(move.rows) for move in found) == len(wanted - held)
     # Replicas are freed only at the end, so a worker may hold them beside all that it will have.
     replicas = {one for one in held if "replicated" in (old.tables[one[1]].sharding, new.tables[one[1]].sharding)}
     most_bytes = np.maximum(held_bytes(held), held_bytes(wanted)) + held_bytes(replicas) + 10 * max(row_bytes.values())
-    for turn in in_rounds(found, count_rounds(found, 500)):
+    for turn in in_rounds(found, count_rounds(change.received_bytes(), 500)):
         arriving = np.bincount([move.target for move in turn], [move.bytes for move in turn], 7)
         assert (held_bytes(held) + arriving <= most_bytes + 500).all()
         for move in turn:
@@ -178,6 +174,36 @@ def test_moves_turn_any_plan_into_any_other_in_bounded_memory(seed):
                 if not move.is_copy:
                     held.remove((move.source, move.rows.table, row))
     assert held - replicas <= wanted <= held
+
+    # After a failure, a worker may hold the rows of two old ranks.
+    holders = [*old_workers[:-1], old_workers[0]]
+    held = rows_held(old, holders)
+    arriving = all_moves(PlanChange(old, holders, new, new_workers, row_bytes))
+    assert sorted((m.target, m.rows.table, row) for m in arriving for row in m.rows.numbers) == sorted(wanted - held)
+    assert {(move.source, move.rows.table, row) for move in arriving for row in move.rows.numbers} <= held
+
+
+def rows_held(plan, workers):
+    return {
+        (worker, table, row)
+        for rank, worker in enumerate(workers)
+        for table, own in plan.held_by(rank).items()
+        for row in range(own.start, own.stop)
+    }
+
+
+def all_moves(change):
+    """Each move once, after checking that senders, receivers and the driver agree on them."""
+    listed = {worker: change.moves_of(worker) for worker in {*change.old_workers, *change.new_workers}}
+    for source, target in itertools.permutations(listed, 2):
+        sent, received = (
+            [move for move in listed[side] if (move.source, move.target) == (source, target)]
+            for side in (source, target)
+        )
+        assert sent == received
+    arriving = [[move for move in listed[worker] if move.target == worker] for worker in change.new_workers]
+    assert [sum(move.bytes for move in own) for own in arriving] == change.received_bytes().tolist()
+    return [move for own in arriving for move in own]
 
 
 def many_tables(count=200, seed=0):

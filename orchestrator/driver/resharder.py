@@ -1,6 +1,6 @@
 """Put the model on a set of workers: from a checkpoint, from the workers that hold it now, or from peer memory.
 
-The driver only says which rows go where. They move from worker to worker, in `worker/transfer.py`.
+The driver only sends the old and the new plan. The rows move from worker to worker, in `worker/transfer.py`.
 """
 
 import itertools
@@ -19,7 +19,7 @@ from orchestrator.embeddings.storage.arena import DIRTY_BITS
 from orchestrator.worker.protocol import RankAssignment, ReshardPlan, TrainContext
 from planner.cost import Estimate
 from planner.move_cost import CurrentPlan
-from planner.moves import Move, count_rounds, moves
+from planner.moves import PlanChange, count_rounds
 from planner.plan import Plan
 
 #: Calls a method on some workers, each with its own arguments, and returns their results.
@@ -108,22 +108,18 @@ class Resharder:
         workload = self._planning.workload
         blocks = (block for table in workload.tables for block in table.blocks)
         row_bytes = {block.name: block.row_bytes + DIRTY_BITS.row_bytes for block in blocks}
-        all_moves = moves(old.plan, holders, new.plan, new.workers, row_bytes)
-        moves_of: dict[int, list[Move]] = defaultdict(list)
-        for move in all_moves:
-            moves_of[move.source].append(move)
-            moves_of[move.target].append(move)
+        change = PlanChange(old.plan, holders, new.plan, new.workers, row_bytes)
+        received_bytes = change.received_bytes()
         everyone = tuple(dict.fromkeys([*holders, *workers]))
         newcomers = everyone[len(set(holders)) :]
-        rounds = count_rounds(all_moves, workload.chunk_bytes)
+        rounds = count_rounds(received_bytes, workload.chunk_bytes)
         plans = {
-            worker: ReshardPlan(new.number, step, worker, everyone, newcomers, tuple(moves_of[worker]), rounds)
-            for worker in everyone
+            worker: ReshardPlan(new.number, step, worker, everyone, newcomers, change, rounds) for worker in everyone
         }
         assignments = new.assignments()
         self._pool.set_members(everyone)
         self._call("reshard", {worker: (plans[worker], assignments.get(worker)) for worker in everyone})
-        return self._adopt(new), sum(move.bytes for move in all_moves)
+        return self._adopt(new), int(received_bytes.sum())
 
     def recover_from_peers(self, workers: WorkerIds, least_step: float) -> tuple[Estimate, int] | None:
         """Recover from peer memory if it has all rows of a step from `least_step` on. Returns plan and step."""

@@ -19,7 +19,7 @@ from orchestrator.job.schema import Job
 from orchestrator.keepalive import Address
 from orchestrator.step_monitor import Activity
 from orchestrator.tasks.own_metrics import OwnMetrics
-from planner.moves import Move
+from planner.moves import Move, PlanChange
 from planner.plan import Plan
 from planner.specs import DenseSpec
 
@@ -110,9 +110,13 @@ class ReshardPlan:
     #: All workers that take part, the old ones first.
     workers: tuple[int, ...]
     newcomers: tuple[int, ...]
-    #: The rows that this worker sends or receives.
-    moves: tuple[Move, ...]
+    change: PlanChange
     rounds: int
+
+    @cached_property
+    def moves(self) -> list[Move]:
+        """The rows that this worker sends or receives."""
+        return self.change.moves_of(self.worker)
 
 
 @dataclass(frozen=True)
