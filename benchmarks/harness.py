@@ -5,6 +5,7 @@ import html
 import io
 import os
 import re
+import shutil
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -67,6 +68,14 @@ def write_job(folder: Path, shapes: Sequence[Shape], samples: int, **sections: A
         job[name] = job.get(name, {}) | section
     (folder / "job.yaml").write_text(yaml.safe_dump(job, sort_keys=False))
     return folder / "job.yaml"
+
+
+def clear_run(case: Case) -> None:
+    """Empty the run folder but for its cache of the data, so that the next run starts from step 0."""
+    for folder in ("checkpoints", "control"):
+        shutil.rmtree(case.run_dir / folder, ignore_errors=True)
+    for file in filter(Path.is_file, case.run_dir.glob("*")):
+        file.unlink()
 
 
 def quietly(case: Case, workers: int, **settings: Any) -> None:

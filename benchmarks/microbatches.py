@@ -1,6 +1,5 @@
 """What microbatches and the rows exchange cost. About 4 minutes, with nothing else on the loopback interface."""
 
-import shutil
 import statistics
 import sys
 import tempfile
@@ -13,7 +12,7 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.harness import BATCH, Shape, publish, quietly, spread, table, write_job
+from benchmarks.harness import BATCH, Shape, clear_run, publish, quietly, spread, table, write_job
 from tests.support.forked import forked_backend
 from tests.support.runs import Case
 
@@ -30,10 +29,7 @@ def new_case(folder: Path, shapes: list[Shape], **sections: Any) -> Case:
 
 def run(case: Case, workers: int, steps: int, **settings: Any) -> list[dict[str, Any]]:
     """Train a new run on the case's cached data, and return its step events."""
-    for folder in ("checkpoints", "control"):
-        shutil.rmtree(case.run_dir / folder, ignore_errors=True)
-    for file in filter(Path.is_file, case.run_dir.glob("*")):
-        file.unlink()
+    clear_run(case)
     quietly(case, workers, train__max_steps=steps, **settings)
     return case.events("step")
 

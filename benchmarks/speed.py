@@ -3,7 +3,6 @@
 import itertools
 import math
 import os
-import shutil
 import subprocess
 import tempfile
 import time
@@ -16,7 +15,7 @@ import numpy as np
 import psutil
 import torch
 
-from benchmarks.harness import BATCH, Shape, bars, publish, table, write_job
+from benchmarks.harness import BATCH, Shape, bars, clear_run, publish, table, write_job
 from benchmarks.limit import limit_s, onednn_saving_s
 from benchmarks.peers.loop import peer_ranks
 from orchestrator.host import prepare_process
@@ -75,10 +74,7 @@ class Peer:
 
 def shardwise_step_s(case: Case, workers: int, settings: list[str], expected_loss: float) -> float:
     """Run the real command, with its Ray. Returns the wall time over the steps."""
-    for made in ("checkpoints", "control"):
-        shutil.rmtree(case.run_dir / made, ignore_errors=True)
-    for file in filter(Path.is_file, case.run_dir.glob("*")):
-        file.unlink()
+    clear_run(case)
     command = case.command(workers, *itertools.chain.from_iterable(("--set", setting) for setting in settings))
     with (
         tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch,

@@ -1,6 +1,5 @@
 """Training with the tables on disk, beside the same job in memory. About 7 minutes."""
 
-import shutil
 import statistics
 import tempfile
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from benchmarks.harness import BATCH, Shape, bars, publish, quietly, samples_per_s, spread, table, write_job
+from benchmarks.harness import BATCH, Shape, bars, clear_run, publish, quietly, samples_per_s, spread, table, write_job
 from tests.support.runs import Case, assert_same
 
 STEPS, WARM_STEPS, ROUNDS = 300, 100, 3
@@ -19,8 +18,7 @@ SETTINGS = [(1, 0.1), (1, 0.2), (2, 0.1)]
 
 def run(case: Case, workers: int, share: float | None) -> tuple[float, float, float]:
     """Samples a second, the hit rate, and the bytes that the device delivered."""
-    shutil.rmtree(case.run_dir / "checkpoints", ignore_errors=True)
-    (case.run_dir / "events.jsonl").unlink(missing_ok=True)
+    clear_run(case)
     tiers = {"storage": "disk", "cache_fraction": share} if share else {}
     settings = {f"tables__C{n}__{key}": value for n in range(len(SHAPES)) for key, value in tiers.items()}
     before_bytes = psutil.disk_io_counters().read_bytes
