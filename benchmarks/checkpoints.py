@@ -114,7 +114,8 @@ def main() -> None:
         "The model is DLRM with 26 tables and Zipf ids, at batch 2,048 on two workers. It saves a checkpoint to a "
         f"local disk every {EVERY} steps, which is about every second. The peer is stock TorchRec with "
         "`torch.distributed.checkpoint`. The loading times are for one process that reads all rows from the page "
-        "cache. A resume adds the same start-up time to both.",
+        "cache. A resume adds the same start-up time to both. The longest stall is that of the run's last checkpoint, "
+        "which includes a pass over all rows for the fingerprint.",
         table(["", *(f"{size:,} MB" for size in STEPS)], zip(names, *columns, strict=True)),
     )
 
