@@ -60,8 +60,8 @@ class PlanChange:
         successors = np.array([new_rank_of.get(worker, -1) for worker in self.old_workers])
         received = np.zeros(len(self.new_workers), np.int64)
         for table, after in self.new.tables.items():
-            old_starts, old_stops = _bounds(self.old.tables[table], len(self.old_workers))
-            new_starts, new_stops = _bounds(after, len(self.new_workers))
+            old_starts, old_stops = self.old.tables[table].bounds(len(self.old_workers))
+            new_starts, new_stops = after.bounds(len(self.new_workers))
             shared = np.minimum(old_stops, new_stops[successors]) - np.maximum(old_starts, new_starts[successors])
             is_kept = (successors >= 0) & (shared > 0)
             missing = new_stops - new_starts
@@ -82,14 +82,6 @@ class PlanChange:
         rows = self.old.tables[table].rows_of(table, old_rank) & after.rows_of(table, new_rank)
         is_copy = after.sharding == "replicated" and len(after.ranks) > 1
         return Move(rows, self.old_workers[old_rank], self.new_workers[new_rank], self.row_bytes[table], is_copy)
-
-
-def _bounds(placement: Placement, workers: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each rank, where its rows start and stop. Both are 0 for a rank that has none."""
-    places = np.arange(workers) - placement.ranks.start
-    starts = places * (0 if placement.sharding == "replicated" else placement.shard_rows)
-    has_rows = (places >= 0) & (places < len(placement.ranks))
-    return starts * has_rows, np.minimum(starts + placement.shard_rows, placement.rows) * has_rows
 
 
 def count_rounds(received_bytes: np.ndarray, chunk_bytes: int) -> int:

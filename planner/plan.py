@@ -9,7 +9,7 @@
 | `column_wise`    | cut into the job's column blocks, which lie on several ranks |
 
 A plan has a placement for each column block, under the block's name, so no placement is itself column-wise.
-Checkpoints, resizes, replicas and exports see only shards, which they get from `Plan.shards` and `Plan.held_by`.
+Checkpoints, resizes, replicas and exports see only ranges of rows, which they get from `Plan` and `Placement`.
 
 A plan can describe a sharding in which the ranks of a table are consecutive, and each holds either all its rows or one
 of equal blocks of them, in row order. Such a sharding needs no change in checkpoints, resizes or exports. Uneven or
@@ -20,8 +20,9 @@ To add a sharding:
 
 1. Name it in `Sharding` in `planner/specs.py`, and in `SPLIT_BY_ROWS` there if it divides the rows. The job's schema
    and `shardwise check` take the names from there. Describe it at `Table.sharding` in `orchestrator/job/tables.py`.
-2. Give its rows in `Placement` below. If several ranks hold the same rows, `Plan.saved_by` must pick one of them, and
-   an exchange must keep the copies equal, as `orchestrator/embeddings/exchanges/replicated.py` does.
+2. Give its rows in `Placement` below. If several ranks hold the same rows, `Plan.saved_by` must pick one of them to
+   save them, and `PlanChange` in `planner/moves.py` one to send them. An exchange must keep the copies equal, as
+   `orchestrator/embeddings/exchanges/replicated.py` does.
 3. Let the planner choose it:
    - `planner/places.py`: its place, which is how the search writes it.
    - `planner/exchanges.py`: the exchanges that it can use.
@@ -130,6 +131,13 @@ class Placement:
     def rows_of(self, table: str, rank: int) -> Rows:
         start = 0 if self.sharding == "replicated" else (rank - self.ranks.start) * self.shard_rows
         return Rows(table, start, min(start + self.shard_rows, self.rows))
+
+    def bounds(self, workers: int) -> tuple[np.ndarray, np.ndarray]:
+        """`rows_of` for all ranks at once: where their rows start and stop. Both are 0 for a rank that has none."""
+        places = np.arange(workers) - self.ranks.start
+        starts = places * (0 if self.sharding == "replicated" else self.shard_rows)
+        has_rows = (places >= 0) & (places < len(self.ranks))
+        return starts * has_rows, np.minimum(starts + self.shard_rows, self.rows) * has_rows
 
     def ranks_with(self, rows: Rows) -> range:
         """The ranks that hold any of these rows."""
