@@ -374,6 +374,7 @@ def update_bags(
     for feature in range((len(offsets) - 1) // samples):
         for sample in range(samples):
             source = np.int64(gradient.ctypes.data) + sample * gradient.strides[0] + feature * size
+            prefetch_row(source + _AHEAD * gradient.strides[0], 0, size)
             scale(packed_at + (feature * samples + sample) * size, source, 1.0, size)
     entry_ids, sources, weights, parts = _pooled_entries(
         ids, offsets, id_weights, sample_parts, samples, packed_at, size
