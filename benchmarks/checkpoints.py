@@ -3,6 +3,7 @@
 import itertools
 import multiprocessing
 import os
+import os
 import shutil
 import statistics
 import tempfile
@@ -51,6 +52,9 @@ def peer_stalls(rank: int, job_file: Path) -> dict[str, list[float]]:
 
 
 def load_s(case: Case, manifest: Manifest) -> float:
+    for path in case.run_dir.rglob("*.safetensors"):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     specs = table_specs(manifest.origin.job)
     arena, wanted = Arena(specs), [Rows(spec.name, 0, spec.rows) for spec in specs]
     began_at = time.perf_counter()
@@ -113,8 +117,8 @@ def main() -> None:
         "checkpoints",
         "The model is DLRM with 26 tables and Zipf ids, at batch 2,048 on two workers. It saves a checkpoint to a "
         f"local disk every {EVERY} steps, which is about every second. The peer is stock TorchRec with "
-        "`torch.distributed.checkpoint`. The loading times are for one process that reads all rows from the page "
-        "cache. A resume adds the same start-up time to both. The longest stall is that of the run's last checkpoint, "
+        "`torch.distributed.checkpoint`. The loading times are for one process that reads all rows from the disk. "
+        "A resume adds the same start-up time to both. The longest stall is that of the run's last checkpoint, "
         "which includes a pass over all rows for the fingerprint.",
         table(["", *(f"{size:,} MB" for size in STEPS)], zip(names, *columns, strict=True)),
     )

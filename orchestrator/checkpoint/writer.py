@@ -16,6 +16,8 @@ from planner.plan import Rows
 from planner.specs import TableSpec
 
 Arrays = dict[str, np.ndarray]
+#: Files of this size or more bypass the page cache. That makes a save cheaper, so that a run can afford more of them.
+_LEAST_UNCACHED_BYTES = 2 * 2**20
 
 
 @dataclass(frozen=True)
@@ -81,8 +83,8 @@ def write_file(store: Store, key: str, chunks: Sequence[bytes | memoryview], ran
     digest = xxhash.xxh3_64()
     for chunk in chunks:
         digest.update(chunk)
-    store.put(key, chunks)
     size_bytes = sum(memoryview(chunk).nbytes for chunk in chunks)
+    store.put(key, chunks, cached=size_bytes < _LEAST_UNCACHED_BYTES)
     return File(key=key, bytes=size_bytes, checksum=digest.hexdigest(), ranges=tuple(ranges))
 
 

@@ -203,8 +203,8 @@ class _FencedStore:
         self._store = store
         self._successor_key = successor_key
 
-    def put(self, key: str, chunks: Chunks, *, durable: bool = True) -> None:
-        self._unless_fenced().put(key, chunks, durable=durable)
+    def put(self, key: str, chunks: Chunks, *, durable: bool = True, cached: bool = True) -> None:
+        self._unless_fenced().put(key, chunks, durable=durable, cached=cached)
 
     def put_if_absent(self, key: str, data: bytes) -> bool:
         return self._unless_fenced().put_if_absent(key, data)

@@ -2,7 +2,8 @@
 
 `open_store` chooses the implementation: `folder.py` for a file system, or `objects.py` for object storage. The other
 modules deal with the clients of object stores (`remote.py`), with local files outside the run folder (`output.py`,
-`temporary.py`, `scratch.py`, `scratch_arrays.py`, `shared_copies.py`) and with retries (`retry.py`).
+`temporary.py`, `scratch.py`, `scratch_arrays.py`, `shared_copies.py`), with retries (`retry.py`) and with writes past
+the page cache (`direct_write.py`).
 """
 
 import re
@@ -28,8 +29,11 @@ class Store(Protocol):
     #: The number of seconds to wait between two polls of this store for changes.
     poll_s: float
 
-    def put(self, key: str, chunks: Chunks, *, durable: bool = True) -> None:
-        """Creates or replaces an object. A durable one survives a power cut once this returns."""
+    def put(self, key: str, chunks: Chunks, *, durable: bool = True, cached: bool = True) -> None:
+        """Creates or replaces an object. A durable one survives a power cut once this returns.
+
+        Turn `cached` off for a large object that is seldom read, to keep it out of this machine's page cache.
+        """
 
     def put_if_absent(self, key: str, data: bytes) -> bool:
         """Creates a durable object unless it exists. Of several concurrent callers, exactly one gets True."""

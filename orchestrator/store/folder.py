@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 from orchestrator.errors import ShardwiseError
+from orchestrator.store.direct_write import write_direct
 from orchestrator.store.retry import retry_transient
 
 #: A pattern for what follows an object's key in the name of a file that is still being written.
@@ -22,9 +23,9 @@ class FolderStore:
         self.root = root
         self.location = str(root)
 
-    def put(self, key: str, chunks: Iterable[bytes | memoryview], *, durable: bool = True) -> None:
+    def put(self, key: str, chunks: Iterable[bytes | memoryview], *, durable: bool = True, cached: bool = True) -> None:
         def write() -> None:
-            with self._staged(key, chunks, durable) as (staged, path):
+            with self._staged(key, chunks, durable, cached) as (staged, path):
                 staged.replace(path)
 
         if isinstance(chunks, Sequence):
@@ -34,7 +35,7 @@ class FolderStore:
 
     def put_if_absent(self, key: str, data: bytes) -> bool:
         def create() -> bool:
-            with self._staged(key, [data], durable=True) as (staged, path):
+            with self._staged(key, [data], durable=True, cached=True) as (staged, path):
                 try:
                     os.link(staged, path)
                 except FileExistsError:
@@ -106,7 +107,9 @@ class FolderStore:
         return sizes
 
     @contextmanager
-    def _staged(self, key: str, chunks: Iterable[bytes | memoryview], durable: bool) -> Iterator[tuple[Path, Path]]:
+    def _staged(
+        self, key: str, chunks: Iterable[bytes | memoryview], durable: bool, cached: bool
+    ) -> Iterator[tuple[Path, Path]]:
         """Writes a partial file, and yields its path and the object's. The caller renames or links it into place.
 
         Afterwards the partial file is removed. If `durable`, the file and the folders that changed are synced.
@@ -117,7 +120,10 @@ class FolderStore:
         staged = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
         try:
             with open(staged, "wb") as file:
-                file.writelines(chunks)
+                if cached:
+                    file.writelines(chunks)
+                else:
+                    write_direct(file.fileno(), chunks)
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())

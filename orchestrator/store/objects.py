@@ -50,7 +50,7 @@ class ObjectStore:
         self._copying = threading.Lock()
 
     @_as_os_errors
-    def put(self, key: str, chunks: Iterable[bytes | memoryview], *, durable: bool = True) -> None:
+    def put(self, key: str, chunks: Iterable[bytes | memoryview], *, durable: bool = True, cached: bool = True) -> None:
         if isinstance(chunks, Sequence):
             self._client.pipe_file(self._path(key), b"".join(chunks))
             return

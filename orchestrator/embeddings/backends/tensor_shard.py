@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from orchestrator.embeddings.backends.base import Arrays
-from orchestrator.embeddings.gather import gather
+from orchestrator.embeddings.gather import copy, gather
 from orchestrator.embeddings.storage.arena import DIRTY_BITS, Arena
 from orchestrator.step_monitor import StepMonitor
 from planner.plan import Rows
@@ -36,7 +36,7 @@ class TensorShard:
         copies = {}
         for part in self._table.parts:
             values = self.parts[part.name]
-            taken = values[rows].clone() if places is None else gather(values, places)
+            taken = copy(values[rows]) if places is None else gather(values, places)
             copies[part.name] = taken[:, : part.width].cpu().numpy()
         return copies
 

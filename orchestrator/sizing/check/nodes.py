@@ -76,7 +76,7 @@ def _storage(folder: str, node: str) -> Finding:
     try:
         get_when_visible(store, MARK_KEY)
         seen_s = time.perf_counter() - began_at
-        store.put(f"from-{node}", [bytes(_WRITTEN_BYTES)])
+        store.put(f"from-{node}", [bytes(_WRITTEN_BYTES)], cached=False)  # as a checkpoint is written
     except FileNotFoundError:
         fix = "Give --run-dir a folder that every node mounts at the same path, or an object store's address."
         return Finding("storage", "failed", f"it does not see what this command wrote to {folder}", fix)
