@@ -3,7 +3,6 @@
 import itertools
 import multiprocessing
 import os
-import os
 import shutil
 import statistics
 import tempfile

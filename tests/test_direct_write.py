@@ -1,4 +1,4 @@
-"""Large files of a checkpoint bypass the page cache, on every file system that allows it."""
+"""Large files of a checkpoint bypass the page cache, on a local disk that allows it."""
 
 import ctypes
 import errno
@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 from orchestrator.checkpoint.writer import new_folder, write_file
-from orchestrator.host import local_disk
 from orchestrator.store import direct_write, open_store
 from orchestrator.store.direct_write import BUFFER_BYTES
 
@@ -39,8 +38,8 @@ def store(tmp_path):
 
 @pytest.fixture
 def with_direct_writes(tmp_path):
-    if local_disk(str(tmp_path))[1]:
-        pytest.skip("the temporary folder is held in memory")
+    if not os.major(tmp_path.stat().st_dev):
+        pytest.skip("the temporary folder is not on a local disk")
     try:
         os.close(os.open(tmp_path / "probe", os.O_WRONLY | os.O_CREAT | os.O_DIRECT))
     except OSError:
@@ -69,11 +68,21 @@ def test_only_a_large_file_of_a_checkpoint_stays_out_of_the_page_cache(store):
     assert cached_share(store.local_path(large.key)) < 0.05
 
 
+def test_a_file_that_is_not_on_a_local_disk_gets_ordinary_writes(monkeypatch):
+    monkeypatch.setattr(direct_write.fcntl, "fcntl", lambda *_: pytest.fail("it tried to set the flag"))
+    content = random_bytes(BUFFER_BYTES + 5000)
+    with open(os.memfd_create("file"), "w+b") as file:
+        direct_write.write_direct(file, [content])
+        file.seek(0)
+        assert file.read() == content
+
+
+@pytest.mark.usefixtures("with_direct_writes")
 def test_a_file_system_that_refuses_the_flag_gets_ordinary_writes(store, monkeypatch):
     real, refusals = fcntl.fcntl, []
 
     def refusing(descriptor, command, flags=0):
-        if flags & os.O_DIRECT:
+        if command == fcntl.F_SETFL:
             refusals.append(flags)
             raise OSError(errno.EINVAL, "Invalid argument")
         return real(descriptor, command, flags)

@@ -26,6 +26,14 @@ def test_a_gpu_has_no_more_memory_because_the_job_says_so():
         report_of(MLPERF, "workers.profile=t4", workers="4")
 
 
+def test_help_imports_no_large_library():
+    script = "import atexit, sys; from orchestrator.cli import main\n"
+    script += "atexit.register(lambda: print({'numpy', 'torch', 'ray'} & set(sys.modules), file=sys.stderr)); main()"
+    done = subprocess.run([sys.executable, "-c", script, "plan", "--help"], capture_output=True, text=True, timeout=99)
+    assert "--workers" in done.stdout
+    assert done.stderr == "set()\n"
+
+
 def test_it_imports_neither_torch_nor_ray_even_with_data_and_ones_own_model(case):
     script = "import atexit, sys; from orchestrator.cli import main\n"
     script += "atexit.register(lambda: print({'torch', 'ray'} & set(sys.modules), file=sys.stderr)); main()"

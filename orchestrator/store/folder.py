@@ -7,7 +7,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 from orchestrator.errors import ShardwiseError
-from orchestrator.store.direct_write import write_direct
 from orchestrator.store.retry import retry_transient
 
 #: A pattern for what follows an object's key in the name of a file that is still being written.
@@ -123,7 +122,9 @@ class FolderStore:
                 if cached:
                     file.writelines(chunks)
                 else:
-                    write_direct(file.fileno(), chunks)
+                    from orchestrator.store.direct_write import write_direct  # NumPy would slow `--help` down
+
+                    write_direct(file, chunks)
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())
