@@ -24,8 +24,9 @@ from tests.support.nodes import pids_of
 from tests.support.runs import ROOT, Case, wait_until
 
 SAMPLES = 32 * BATCH
-#: All sides' losses are compared at this step, and their timing starts after it.
-WARM_STEPS = 10
+#: All sides' losses are compared at this step, and their timing starts after it. Later they may drift apart, once
+#: rounding has switched a ReLU on one side and not on the other.
+WARM_STEPS = 5
 TIMED_S = 60
 USERS_MODEL = f"model.use={Path(__file__).parent / 'peers' / 'dlrm.py'}:Dlrm"
 #: The settings of each way to run Shardwise.
@@ -179,7 +180,9 @@ def publish_results(results: dict[tuple[str, int, int], Result]) -> None:
         table([*case_header, "Stock", "Tuned", "Built-in `dlrm`", "User's model", "With 8 microbatches"], speeds),
         "The next table is for the built-in model. The machine's limit is the time of the dense products alone, plus "
         "the touched rows at the speed of a memory copy. oneDNN's share is the time that its products save over "
-        "MKL's, as a share of all the time that is saved over the stock peer. It depends on the processor.",
+        "MKL's, as a share of all the time that is saved over the stock peer. It can exceed 100%, because Shardwise "
+        "also spends time on reading data and on checkpoints. Shardwise uses oneDNN only on AMD's processors with "
+        "AVX-512, so expect a much smaller gain on others.",
         table(
             [*case_header, "Times one worker", "Of the limit", "The limit, in times the stock peer", "oneDNN's share"],
             shares,
