@@ -22,7 +22,7 @@ def write_direct(file: BinaryIO, chunks: Iterable[bytes | memoryview]) -> None:
     A file that is not on a local disk gets ordinary writes, since each direct one would wait for the network.
     """
     descriptor = file.fileno()
-    if not (_is_on_block_device(descriptor) and _try_direct(descriptor)):
+    if not (_is_on_block_device(descriptor) and try_direct(descriptor)):
         file.writelines(chunks)
         return
     memory = np.empty(BUFFER_BYTES + _BLOCK_BYTES, np.uint8)
@@ -60,7 +60,8 @@ def _is_on_block_device(descriptor: int) -> bool:
     return os.major(os.fstat(descriptor).st_dev) != 0
 
 
-def _try_direct(descriptor: int) -> bool:
+def try_direct(descriptor: int) -> bool:
+    """Turn `O_DIRECT` on for an open file. Returns False if its file system has none."""
     try:
         fcntl.fcntl(descriptor, fcntl.F_SETFL, _flags(descriptor) | os.O_DIRECT)
     except OSError:

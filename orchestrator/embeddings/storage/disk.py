@@ -8,7 +8,6 @@ sequential pass over the file.
 
 import ctypes
 import errno
-import fcntl
 import mmap
 import os
 import platform
@@ -17,7 +16,6 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
 import numba
@@ -25,6 +23,7 @@ import numpy as np
 from numba import types
 
 from orchestrator.errors import UserError
+from orchestrator.store.direct_write import try_direct
 from orchestrator.store.scratch import scratch_folder
 from planner.plan import Rows
 from planner.specs import TableSpec
@@ -82,8 +81,7 @@ class Disk:
             size_bytes += -(-table.rows * record_bytes // _BLOCK) * _BLOCK
         self._file = tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115 - kept open for good
         self._file.truncate(size_bytes)  # The file is sparse, so only the rows that are written take space.
-        with suppress(OSError):  # the file system has no O_DIRECT
-            fcntl.fcntl(self._file, fcntl.F_SETFL, fcntl.fcntl(self._file, fcntl.F_GETFL) | os.O_DIRECT)
+        try_direct(self._file.fileno())
         self._buffer = np.frombuffer(mmap.mmap(-1, DISK_BUFFER_BYTES, mmap.MAP_PRIVATE), np.uint8)
         self._queue = self._open_queue()
 
