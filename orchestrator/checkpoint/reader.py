@@ -1,6 +1,7 @@
 """Read any ranges of rows from a checkpoint's layers, whichever sharding plans they were written under."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +9,7 @@ import xxhash
 
 from orchestrator.checkpoint import tensorfile
 from orchestrator.checkpoint.manifest import CheckpointRef, Layer, Listing, Manifest
-from orchestrator.checkpoint.records import File
+from orchestrator.checkpoint.records import LEAST_UNCACHED_BYTES, File
 from orchestrator.errors import DamagedError
 from orchestrator.job.workload import block_specs
 from orchestrator.store import Store, get_when_visible, open_store
@@ -34,6 +35,16 @@ def read_file(store: Store, file: File, wait_s: float | None = None) -> bytes:
     raise DamagedError(store.location, file.key, "is damaged: its checksum is not the one recorded")
 
 
+def _read_uncached(store: Store, file: File) -> bytes | memoryview:
+    """Read a large file past the page cache. A missing or damaged one is left to `read_file`, which tries again."""
+    if file.bytes >= LEAST_UNCACHED_BYTES:
+        with suppress(FileNotFoundError):
+            content = store.get_uncached(file.key)
+            if xxhash.xxh3_64_hexdigest(content) == file.checksum:
+                return content
+    return read_file(store, file)
+
+
 def files_of(store: Store, layer: Layer) -> tuple[File, ...]:
     """Return the rows files that a layer's listing names."""
     try:
@@ -42,15 +53,16 @@ def files_of(store: Store, layer: Layer) -> tuple[File, ...]:
         raise DamagedError(store.location, layer.listing.key, "is damaged: it does not list files") from None
 
 
-def fill_from_layers(source: CheckpointRef, wanted: Mapping[str, Sequence[Rows]], put: Put) -> None:
+def fill_from_layers(source: CheckpointRef, wanted: Mapping[str, Sequence[Rows]], put: Put, *, cached: bool) -> None:
     """Pass the stored values of the `wanted` rows to `put`, oldest layer first.
 
-    One file is in memory at a time. Files that hold none of the wanted rows are not read.
+    One file is in memory at a time. Files that hold none of the wanted rows are not read. `cached` is for a caller
+    that may come back to the same files. Without it, large files bypass the page cache, which is faster for one read.
     """
     store = open_store(source.location)
     for file in _rows_files(source):
         if overlaps := _overlaps(file, wanted):
-            arrays = tensorfile.decode(read_file(store, file))
+            arrays = tensorfile.decode(read_file(store, file) if cached else _read_uncached(store, file))
             for stored, overlap in overlaps:
                 put_rows(arrays, stored, overlap, put)
 

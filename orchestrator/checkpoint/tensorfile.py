@@ -48,10 +48,10 @@ def encode(arrays: Mapping[str, np.ndarray]) -> list[bytes | memoryview]:
     return [header(entries), *(np.ascontiguousarray(array).data for array in arrays.values())]
 
 
-def raw_tensors(file: bytes | bytearray) -> dict[str, tuple[Entry, memoryview]]:
+def raw_tensors(file: bytes | bytearray | memoryview) -> dict[str, tuple[Entry, memoryview]]:
     """Return each tensor's entry and a view of its bytes. This also works for dtypes that NumPy lacks."""
     start = 8 + int.from_bytes(file[:8], "little")
-    described = json.loads(file[8:start])
+    described = json.loads(bytes(file[8:start]))
     described.pop("__metadata__", None)
     body = memoryview(file)[start:]
     tensors = {}
@@ -61,7 +61,7 @@ def raw_tensors(file: bytes | bytearray) -> dict[str, tuple[Entry, memoryview]]:
     return tensors
 
 
-def decode(file: bytes | bytearray) -> dict[str, np.ndarray]:
+def decode(file: bytes | bytearray | memoryview) -> dict[str, np.ndarray]:
     return {
         name: np.frombuffer(data, _DTYPES[entry.code]).reshape(entry.shape)
         for name, (entry, data) in raw_tensors(file).items()

@@ -10,14 +10,12 @@ import xxhash
 from orchestrator.checkpoint import tensorfile
 from orchestrator.checkpoint.column_blocks import of_block
 from orchestrator.checkpoint.manifest import LISTING_NAME, Layer, Listing
-from orchestrator.checkpoint.records import FOLDER, File
+from orchestrator.checkpoint.records import FOLDER, LEAST_UNCACHED_BYTES, File
 from orchestrator.store import Store
 from planner.plan import Rows
 from planner.specs import TableSpec
 
 Arrays = dict[str, np.ndarray]
-#: Files of this size or more bypass the page cache. That makes a save cheaper, so that a run can afford more of them.
-_LEAST_UNCACHED_BYTES = 2 * 2**20
 
 
 @dataclass(frozen=True)
@@ -84,7 +82,7 @@ def write_file(store: Store, key: str, chunks: Sequence[bytes | memoryview], ran
     for chunk in chunks:
         digest.update(chunk)
     size_bytes = sum(memoryview(chunk).nbytes for chunk in chunks)
-    store.put(key, chunks, cached=size_bytes < _LEAST_UNCACHED_BYTES)
+    store.put(key, chunks, cached=size_bytes < LEAST_UNCACHED_BYTES)
     return File(key=key, bytes=size_bytes, checksum=digest.hexdigest(), ranges=tuple(ranges))
 
 

@@ -218,6 +218,9 @@ class _FencedStore:
     def get(self, key: str) -> bytes:
         return self._store.get(key)
 
+    def get_uncached(self, key: str) -> bytes | memoryview:
+        return self._store.get_uncached(key)
+
     def get_range(self, key: str, start: int, stop: int) -> bytes:
         return self._store.get_range(key, start, stop)
 

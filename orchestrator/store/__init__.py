@@ -2,8 +2,8 @@
 
 `open_store` chooses the implementation: `folder.py` for a file system, or `objects.py` for object storage. The other
 modules deal with the clients of object stores (`remote.py`), with local files outside the run folder (`output.py`,
-`temporary.py`, `scratch.py`, `scratch_arrays.py`, `shared_copies.py`), with retries (`retry.py`) and with writes past
-the page cache (`direct_write.py`).
+`temporary.py`, `scratch.py`, `scratch_arrays.py`, `shared_copies.py`), with retries (`retry.py`) and with writes and
+reads past the page cache (`direct_io.py`).
 """
 
 import re
@@ -40,6 +40,9 @@ class Store(Protocol):
 
     def get(self, key: str) -> bytes:
         """Returns an object's content. Raises FileNotFoundError if there is no such object."""
+
+    def get_uncached(self, key: str) -> bytes | memoryview:
+        """Like `get`, for a large object that is read only once. It stays out of this machine's page cache."""
 
     def get_range(self, key: str, start: int, stop: int) -> bytes:
         """Returns the bytes of an object from `start` up to `stop`."""

@@ -46,6 +46,15 @@ class FolderStore:
     def get(self, key: str) -> bytes:
         return retry_transient(self.local_path(key).read_bytes)
 
+    def get_uncached(self, key: str) -> bytes | memoryview:
+        from orchestrator.store.direct_io import read_direct  # NumPy would slow `--help` down
+
+        def read() -> bytes | memoryview:
+            with self.local_path(key).open("rb") as file:
+                return read_direct(file)
+
+        return retry_transient(read)
+
     def get_range(self, key: str, start: int, stop: int) -> bytes:
         def read() -> bytes:
             with self.local_path(key).open("rb") as file:
@@ -122,7 +131,7 @@ class FolderStore:
                 if cached:
                     file.writelines(chunks)
                 else:
-                    from orchestrator.store.direct_write import write_direct  # NumPy would slow `--help` down
+                    from orchestrator.store.direct_io import write_direct  # NumPy would slow `--help` down
 
                     write_direct(file, chunks)
                 if durable:

@@ -76,6 +76,9 @@ class ObjectStore:
     def get(self, key: str) -> bytes:
         return self._client.cat_file(self._path(key))
 
+    def get_uncached(self, key: str) -> bytes:
+        return self.get(key)
+
     @_as_os_errors
     def get_range(self, key: str, start: int, stop: int) -> bytes:
         return self._client.cat_file(self._path(key), start=start, end=stop)

@@ -62,8 +62,8 @@ def act(action, folder, argument):
     elif action == "mend-writes":
         _patches.close()
         _mended.set()
+    elif action == "forbid-reads":
+        for method in ("get", "get_uncached"):
+            _wrap(_patches, method, forbid)
     else:
-        _wrap(
-            _patches,
-            *{"stall-writes": ("put", stall), "fail-writes": ("put", fail), "forbid-reads": ("get", forbid)}[action],
-        )
+        _wrap(_patches, "put", {"stall-writes": stall, "fail-writes": fail}[action])

@@ -23,7 +23,7 @@ import numpy as np
 from numba import types
 
 from orchestrator.errors import UserError
-from orchestrator.store.direct_write import try_direct
+from orchestrator.store.direct_io import try_direct
 from orchestrator.store.scratch import scratch_folder
 from planner.plan import Rows
 from planner.specs import TableSpec

@@ -1,17 +1,17 @@
-"""Write a large file past the page cache, with `O_DIRECT`.
+"""Write or read a large file past the page cache, with `O_DIRECT`.
 
-Filling the page cache takes a worker's core several times as long as the write itself, and evicts the training data.
+Filling the page cache takes a worker's core several times as long as the transfer, and evicts the training data.
 """
 
 import errno
 import fcntl
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import BinaryIO
 
 import numpy as np
 
-#: `O_DIRECT` takes only whole blocks in aligned memory, so the bytes pass through a buffer.
+#: `O_DIRECT` takes only whole blocks in aligned memory, so written bytes pass through a buffer.
 BUFFER_BYTES = 8 * 2**20
 _BLOCK_BYTES = 4096
 
@@ -25,8 +25,7 @@ def write_direct(file: BinaryIO, chunks: Iterable[bytes | memoryview]) -> None:
     if not (_is_on_block_device(descriptor) and try_direct(descriptor)):
         file.writelines(chunks)
         return
-    memory = np.empty(BUFFER_BYTES + _BLOCK_BYTES, np.uint8)
-    buffer = memory[-memory.ctypes.data % _BLOCK_BYTES :][:BUFFER_BYTES]
+    buffer = _aligned_buffer(BUFFER_BYTES)
     filled = 0
     for chunk in chunks:
         rest = np.frombuffer(chunk, np.uint8)  # NumPy lets other threads run while it copies
@@ -44,15 +43,39 @@ def write_direct(file: BinaryIO, chunks: Iterable[bytes | memoryview]) -> None:
     _write_all(descriptor, buffer[in_whole_blocks:filled])
 
 
+def read_direct(file: BinaryIO) -> bytes | memoryview:
+    """Return all of a file that was just opened. One that is not on a local disk gets an ordinary read."""
+    descriptor = file.fileno()
+    if not (_is_on_block_device(descriptor) and try_direct(descriptor)):
+        return file.read()
+    size_bytes = os.fstat(descriptor).st_size
+    buffer = _aligned_buffer(size_bytes + -size_bytes % _BLOCK_BYTES)
+    filled = 0
+    while filled < size_bytes and (count := _transfer(os.readv, descriptor, buffer[filled:])):
+        filled += count
+    return buffer[:filled].data
+
+
+def _aligned_buffer(size_bytes: int) -> np.ndarray:
+    memory = np.empty(size_bytes + _BLOCK_BYTES, np.uint8)
+    return memory[-memory.ctypes.data % _BLOCK_BYTES :][:size_bytes]
+
+
 def _write_all(descriptor: int, data: np.ndarray) -> None:
     while len(data):
-        try:
-            data = data[os.write(descriptor, data.data) :]
-        except OSError as error:
-            # A file system may accept the flag and then refuse the write. The rest of a short write is also unaligned.
-            if error.errno != errno.EINVAL or not _flags(descriptor) & os.O_DIRECT:
-                raise
-            _end_direct(descriptor)
+        data = data[_transfer(os.writev, descriptor, data) :]
+
+
+def _transfer(call: Callable[[int, list[memoryview]], int], descriptor: int, data: np.ndarray) -> int:
+    """Make one call of `os.readv` or `os.writev`, and return the number of bytes that it moved."""
+    try:
+        return call(descriptor, [data.data])
+    except OSError as error:
+        # A file system may accept the flag and then refuse the call. The rest of a short transfer is also unaligned.
+        if error.errno != errno.EINVAL or not _flags(descriptor) & os.O_DIRECT:
+            raise
+    _end_direct(descriptor)
+    return call(descriptor, [data.data])
 
 
 def _is_on_block_device(descriptor: int) -> bool:
