@@ -18,10 +18,11 @@ from benchmarks.harness import publish, quietly, spread, table, tables_of, write
 from benchmarks.peers.stock import Samples, Trainer
 from orchestrator.checkpoint.fill import fill
 from orchestrator.checkpoint.manifest import CheckpointRef, Manifest, read_manifest, saved_steps
+from orchestrator.checkpoint.reader import by_rank
 from orchestrator.embeddings.storage.arena import Arena
 from orchestrator.job.load import load_job
 from orchestrator.job.workload import table_specs
-from planner.plan import Rows
+from planner.plan import Placement, Plan
 from tests.support.runs import Case
 
 BATCH, EVERY, SAMPLES = 2048, 20, 2048 * 200
@@ -55,11 +56,13 @@ def load_s(case: Case, manifest: Manifest) -> float:
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     specs = table_specs(manifest.origin.job)
-    arena, wanted = Arena(specs), [Rows(spec.name, 0, spec.rows) for spec in specs]
+    plan = Plan(1, {spec.name: Placement.whole(spec.rows, 0) for spec in specs})
+    arena, wanted = Arena(specs), plan.held_by(0).values()
     began_at = time.perf_counter()
     for rows in wanted:
         arena.claim(rows)
-    fill(CheckpointRef(case.store.location, manifest), 0, arena.tables, wanted, arena.put)
+    (source,) = by_rank(CheckpointRef(case.store.location, manifest), plan)
+    fill(source, 0, arena.tables, wanted, arena.put)
     return time.perf_counter() - began_at
 
 

@@ -166,10 +166,11 @@ def saved(tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("with_direct_io")
-def test_a_resume_reads_a_large_file_past_the_page_cache(saved):
+@pytest.mark.parametrize(("workers", "share"), [(2, 0), (3, 1)])
+def test_a_resume_reads_a_large_file_past_the_page_cache_unless_many_workers_need_it(saved, workers, share):
     case, file = saved
-    case.train(2)
-    assert cached_share(file) < 0.05
+    case.train(workers)
+    assert cached_share(file) == pytest.approx(share, abs=0.2)
     assert_same(case.weights(), Reference(case.job()).train(22).weights())
 
 

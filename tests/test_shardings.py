@@ -172,7 +172,7 @@ def test_each_worker_is_sent_only_its_own_files_of_a_checkpoint(tmp_path):
     writers = [{file.key.split("rows-")[1][0] for file in own.files} for own in reader.by_rank(source, plan)]
     assert writers == [{"0"}, {"1"}, {"0", "2"}], "only rank 0 has saved the replicated table"
     with mock.patch.object(reader, "files_of", side_effect=AssertionError("a listing was read")):
-        reader.fill_from_layers(replace(source, files=()), {"user": [Rows("user", 0, 101)]}, None, cached=False)
+        reader.fill_from_layers(replace(source, files=()), {"user": [Rows("user", 0, 101)]}, None)
 
 
 def test_a_table_without_blocks_shows_no_change_of_them(case):

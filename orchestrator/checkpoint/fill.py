@@ -22,26 +22,20 @@ _MOST_RANGES = 1024
 
 
 def fill(
-    source: CheckpointRef | None,
-    seed: int,
-    tables: Mapping[str, TableSpec],
-    wanted: Iterable[Rows],
-    put: Put,
-    *,
-    cached: bool = False,
+    source: CheckpointRef | None, seed: int, tables: Mapping[str, TableSpec], wanted: Iterable[Rows], put: Put
 ) -> None:
     """Pass the values of the `wanted` rows to `put`. A row may be passed several times, and the last one counts.
 
     `tables` are column blocks, or tables that have none. Rows that no stored base holds get their initial values first.
     That includes the rows that a table has gained since `source` was saved. `seed` is used only for a table that
-    no source has, because a checkpoint has its own. `cached` is for a caller that may read the same files again.
+    no source has, because a checkpoint has its own.
     """
     stored = source.manifest.origin.job if source else None
     by_table = defaultdict(list)
     for rows in wanted:
         table = tables[rows.table]
         if source and stored and table.block.table not in stored.tables:
-            fill(source.added, seed, tables, [rows], put, cached=True)
+            fill(source.added, seed, tables, [rows], put)
             continue
         if source and stored and stored.column_blocks_of(table.block.table) != table.block.count:
             _fill_from_other_blocks(source, table, rows, put)
@@ -52,7 +46,7 @@ def fill(
         for chunk in beyond_base.chunks(max(_CHUNK_BYTES // table.row_bytes, 1)):
             put(chunk, None, initial_values(table, chunk.numbers, stored.train.seed if stored else seed))
     if source and by_table:
-        fill_from_layers(source, by_table, put, cached=cached)
+        fill_from_layers(source, by_table, put)
 
 
 def _fill_from_other_blocks(source: CheckpointRef, block: TableSpec, rows: Rows, put: Put) -> None:
@@ -76,7 +70,7 @@ def read_range(source: CheckpointRef, table: TableSpec, rows: Rows, names: Itera
         for name in targets.keys() & parts.keys():
             targets[name][positions] = parts[name]
 
-    fill(source, 0, blocks, [replace(rows, table=name) for name in blocks], put, cached=True)
+    fill(source, 0, blocks, [replace(rows, table=name) for name in blocks], put)
     return found
 
 
@@ -101,5 +95,5 @@ def read_rows(source: CheckpointRef, table: TableSpec, rows: np.ndarray) -> dict
     stretch_of_row = rows // (table.rows // _MOST_RANGES + 1)
     groups = [group for group in np.split(rows, np.flatnonzero(np.diff(stretch_of_row)) + 1) if len(group)]
     ranges = {name: [Rows(name, int(group[0]), int(group[-1]) + 1) for group in groups] for name in blocks}
-    fill_from_layers(source, ranges, put, cached=True)
+    fill_from_layers(source, ranges, put)
     return found

@@ -170,6 +170,8 @@ class CheckpointRef:
     manifest: Manifest
     #: If set, the only rows files that its reader needs, oldest layer first. It then reads no listing.
     files: tuple[File, ...] | None = None
+    #: The keys of those files that are read past the page cache.
+    uncached: frozenset[str] = frozenset()
     #: The warm start of the tables that a run has added to this checkpoint's model.
     added: "CheckpointRef | None" = None
 

@@ -18,6 +18,8 @@ from planner.plan import Plan, Rows
 #: A callback that receives rows. It gets a range, an index, and arrays by part (the weight, or optimizer state).
 #: The arrays hold the verified range if the index is None, and else the rows that it lists by number in the table.
 Put = Callable[[Rows, np.ndarray | None, Mapping[str, np.ndarray]], None]
+#: A file that more workers than this need goes through the page cache, so that the disk delivers it only once.
+_MOST_UNCACHED_READERS = 2
 
 
 def read_file(store: Store, file: File, wait_s: float | None = None) -> bytes:
@@ -36,12 +38,11 @@ def read_file(store: Store, file: File, wait_s: float | None = None) -> bytes:
 
 
 def _read_uncached(store: Store, file: File) -> bytes | memoryview:
-    """Read a large file past the page cache. A missing or damaged one is left to `read_file`, which tries again."""
-    if file.bytes >= LEAST_UNCACHED_BYTES:
-        with suppress(FileNotFoundError):
-            content = store.get_uncached(file.key)
-            if xxhash.xxh3_64_hexdigest(content) == file.checksum:
-                return content
+    """Read a file past the page cache. A missing or damaged one is left to `read_file`, which tries again."""
+    with suppress(FileNotFoundError):
+        content = store.get_uncached(file.key)
+        if xxhash.xxh3_64_hexdigest(content) == file.checksum:
+            return content
     return read_file(store, file)
 
 
@@ -53,16 +54,16 @@ def files_of(store: Store, layer: Layer) -> tuple[File, ...]:
         raise DamagedError(store.location, layer.listing.key, "is damaged: it does not list files") from None
 
 
-def fill_from_layers(source: CheckpointRef, wanted: Mapping[str, Sequence[Rows]], put: Put, *, cached: bool) -> None:
+def fill_from_layers(source: CheckpointRef, wanted: Mapping[str, Sequence[Rows]], put: Put) -> None:
     """Pass the stored values of the `wanted` rows to `put`, oldest layer first.
 
-    One file is in memory at a time. Files that hold none of the wanted rows are not read. `cached` is for a caller
-    that may come back to the same files. Without it, large files bypass the page cache, which is faster for one read.
+    One file is in memory at a time. Files that hold none of the wanted rows are not read.
     """
     store = open_store(source.location)
     for file in _rows_files(source):
         if overlaps := _overlaps(file, wanted):
-            arrays = tensorfile.decode(read_file(store, file) if cached else _read_uncached(store, file))
+            read = _read_uncached if file.key in source.uncached else read_file
+            arrays = tensorfile.decode(read(store, file))
             for stored, overlap in overlaps:
                 put_rows(arrays, stored, overlap, put)
 
@@ -75,11 +76,18 @@ def by_rank(source: CheckpointRef, plan: Plan) -> list[CheckpointRef]:
     if not plan.tables.keys() <= {block.name for block in block_specs(source.manifest.origin.job)}:
         return [source] * plan.workers  # it is stored in other column blocks, or lacks a table
     files: list[list[File]] = [[] for _ in range(plan.workers)]
+    uncached = set()
     for file in _rows_files(source):
         kept_ranges = (rows for rows in file.ranges if rows.table in plan.tables)
-        for rank in {rank for rows in kept_ranges for rank in plan.tables[rows.table].ranks_with(rows)}:
+        readers = {rank for rows in kept_ranges for rank in plan.tables[rows.table].ranks_with(rows)}
+        for rank in readers:
             files[rank].append(file)
-    return [replace(source, files=tuple(own)) for own in files]
+        if file.bytes >= LEAST_UNCACHED_BYTES and len(readers) <= _MOST_UNCACHED_READERS:
+            uncached.add(file.key)
+    return [
+        replace(source, files=tuple(own), uncached=frozenset(file.key for file in own if file.key in uncached))
+        for own in files
+    ]
 
 
 def _rows_files(source: CheckpointRef) -> Iterator[File]:

@@ -12,7 +12,7 @@ _SAVED_KEY = rf"{FOLDER}/\d+-[0-9a-f]{{8}}/[\w-][\w.-]*"
 #: The key of a vocabulary's file or of a list of followed files, which several checkpoints may share. It has the round
 #: of streamed data that wrote the file, and its checksum.
 SHARED_KEY = re.compile(rf"{FOLDER}/(?:ids|followed)/(?:(\d+)-)?[0-9a-f]{{16}}\.arrow")
-#: Files of this size or more bypass the page cache, which makes saves and recoveries cheaper.
+#: Files of this size or more are written past the page cache, and a worker may load their rows in the same way.
 LEAST_UNCACHED_BYTES = 2 * 2**20
 
 
