@@ -17,7 +17,10 @@ from hypothesis import strategies as st
 
 from orchestrator.checkpoint.history import History
 from orchestrator.checkpoint.manifest import saved_points
-from orchestrator.control import commands
+from orchestrator.control import commands, holder
+from orchestrator.control.lease import RunLease
+from orchestrator.job.sections import Workers
+from orchestrator.store.folder import FolderStore
 from shardwise import RowStore, UserError
 from tests.support.nodes import pids_of, status_of
 from tests.support.reference import Reference
@@ -213,6 +216,50 @@ def test_editors_take_turns_and_leave_few_files(tmp_path):
         list(threads.map(lambda _: RowStore(tmp_path).apply("t", [1], [[1]]), range(48)))
     assert RowStore(tmp_path).read("t", [1]).round() == -48
     assert len(list(tmp_path.glob("tables/*/control/*"))) < 12
+
+
+def test_an_editor_that_is_overtaken_by_many_others_leaves_no_claim_behind(tmp_path, monkeypatch):
+    rows = RowStore(tmp_path)
+    rows.create("t", 5, 1, optimizer={"type": "sgd", "lr": 1})
+    put_if_absent = FolderStore.put_if_absent
+
+    def claim_late(store, key, content):
+        monkeypatch.undo()
+        assert key.endswith("driver.json")
+        for _ in range(8):
+            RowStore(tmp_path).apply("t", [1], [[1]])
+        assert put_if_absent(store, key, content), "the others have used this number and removed it again"
+        return True
+
+    monkeypatch.setattr(FolderStore, "put_if_absent", claim_late)
+    rows.apply("t", [1], [[1]])
+    assert rows.read("t", [1]).round() == -9
+    assert len(list(tmp_path.glob("tables/*/control/*.driver.json"))) == 5
+
+
+@pytest.mark.parametrize("has_exited", [False, True], ids=["alive", "exited"])
+def test_a_holder_whose_files_later_editors_remove_is_not_taken_for_dead(tmp_path, monkeypatch, has_exited):
+    store = FolderStore(tmp_path)
+    watched = RunLease(store, Workers(), editor=True)
+    looks = []
+
+    def edit(lease):
+        with lease.held():
+            lease.publish("stopped", 0, [])
+
+    def is_gone(claim):
+        """Runs between two looks at the watched editor's status."""
+        if not looks:
+            edit(watched)
+            for _ in range(6):
+                edit(RunLease(store, Workers(), editor=True))
+            assert not (tmp_path / watched.key).exists()
+        looks.append(claim)
+        return has_exited
+
+    monkeypatch.setattr(holder, "_is_gone", is_gone)
+    found = holder.find_holder(store)
+    assert (found.number, found.liveness, len(looks)) == (7, "ended", 1)
 
 
 def test_hashed_rows_do_not_load_into_a_table_of_another_size(copy):

@@ -122,11 +122,15 @@ def find_holder(store: Store) -> LeaseHolder | None:
             return LeaseHolder(number, claim, status, "alive")
         is_gone = _is_gone(claim)
         if is_gone or time.monotonic() > deadline:
-            if (read_control(store, number, "status") or status) != status:  # it has written once more
+            has_written_again = (read_control(store, number, "status") or status) != status
+            if has_written_again or latest_number(store) > number:
                 return find_holder(store)
             return LeaseHolder(number, claim, status, "gone" if is_gone else "silent")
         time.sleep(store.poll_s)
-        status = read_control(store, number, "status") or status
+        written = read_control(store, number, "status")
+        if written is None and latest_number(store) > number:  # later editors may have removed its files
+            return find_holder(store)
+        status = written or status
     return LeaseHolder(number, claim, status, "ended")
 
 

@@ -62,8 +62,13 @@ def _claim(store: Store, limits: Workers, editor: bool) -> tuple[int, LeaseHolde
         content = json.dumps(claim).encode()
         # A write that was retried may find the file that its own first try created.
         is_ours = store.put_if_absent(key, content) or _content_of(store, key) == content
-        if is_ours and latest_number(store) <= number:
-            return number, previous
+        if is_ours:
+            latest = latest_number(store)
+            if latest <= number:
+                return number, previous
+            if latest >= number + _KEPT_CLAIMS:  # the holder that would remove this claim has already come
+                with suppress(OSError):
+                    _remove_old_claim(store, number)
         time.sleep(store.poll_s)  # another process was quicker, or its claim is not visible yet
     raise TakenError(f"{store.location} has just been taken by another driver. Choose another --run-dir.")
 
