@@ -152,7 +152,7 @@ def test_a_relu_model_on_real_data_differs_less_through_faults_than_between_seed
             call = backend.call
 
             def kill_then_call(worker, number, method, arguments):
-                if (worker, method, arguments) == (0, "train", (300,)):
+                if (worker, method) == (0, "train") and arguments[0] == 300:
                     backend.workers[0][0].kill()
                 call(worker, number, method, arguments)
 
