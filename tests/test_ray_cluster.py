@@ -98,6 +98,17 @@ def test_faults_in_a_save_a_recovery_a_resize_and_an_evaluation_and_of_the_drive
     assert json.loads((case.run_dir / "result.json").read_text())["eval_samples"] == 64
 
 
+A_TASK_ON_EACH_NODE = """
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+ray.init()
+for node in ray.nodes():
+    on_node = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+    ray.get(ray.remote(lambda: None).options(num_cpus=0, scheduling_strategy=on_node).remote())
+"""
+
+
 @pytest.mark.soak
 @pytest.mark.timeout(300)
 def test_ray_job_submit_and_stop(case, tmp_path_factory):
@@ -136,6 +147,9 @@ def test_ray_job_submit_and_stop(case, tmp_path_factory):
                 "submit", "--working-dir", case.folder, "--runtime-env-json", patience, *options, "--", *train
             )
 
+        # These nodes share one folder for a job's files, which each deletes and fills again when it first needs them.
+        unpacked = ray_job("submit", "--working-dir", case.folder, "--", sys.executable, "-c", A_TASK_ON_EACH_NODE)
+        assert unpacked.returncode == 0, unpacked.stdout
         refused = submit("run")
         assert refused.returncode != 0
         assert "temporary directory" in refused.stdout
