@@ -58,9 +58,13 @@ def load_s(case: Case, manifest: Manifest) -> float:
     specs = table_specs(manifest.origin.job)
     plan = Plan(1, {spec.name: Placement.whole(spec.rows, 0) for spec in specs})
     arena, wanted = Arena(specs), plan.held_by(0).values()
-    began_at = time.perf_counter()
+    # A virtual machine may hand free memory back to its host within seconds. The first touch of such memory can take
+    # several times as long as the load, and would fall on whichever side happens to follow a pause.
     for rows in wanted:
         arena.claim(rows)
+        for values in arena.view(rows).values():
+            values.fill(0)
+    began_at = time.perf_counter()
     (source,) = by_rank(CheckpointRef(case.store.location, manifest), plan)
     fill(source, 0, arena.tables, wanted, arena.put)
     return time.perf_counter() - began_at
@@ -87,7 +91,7 @@ def measure(folder: Path, megabytes: int) -> list[str]:
     longest = max(manifests, key=lambda manifest: sum(layer.bytes for layer in manifest.deltas))
     base = next(one.base for one in manifests if one.base)
     sides = [longest.model_copy(update={"base": base, "deltas": deltas}) for deltas in (longest.deltas, ())]
-    chain_s, base_s = zip(*([load_s(case, side) for side in sides] for _ in range(3)), strict=True)
+    chain_s, base_s = zip(*([load_s(case, side) for side in sides] for _ in range(5)), strict=True)
     stalls_s = [save["stall_s"] for save in saves]
 
     shutil.rmtree(case.run_dir)
@@ -119,9 +123,10 @@ def main() -> None:
         "checkpoints",
         "The model is DLRM with 26 tables and Zipf ids, at batch 2,048 on two workers. It saves a checkpoint to a "
         f"local disk every {EVERY} steps, which is about every second. The peer is stock TorchRec with "
-        "`torch.distributed.checkpoint`. The loading times are for one process that reads all rows from the disk. "
-        "A resume adds the same start-up time to both. The longest stall is that of the run's last checkpoint, "
-        "which includes a pass over all rows for the fingerprint.",
+        "`torch.distributed.checkpoint`. The loading times are for one process that reads all rows from the disk, "
+        "into memory that it has touched before. A resume adds the same time to both for its start and for that first "
+        "touch, which is slow on a virtual machine that hands free memory back to its host. The longest stall is that "
+        "of the run's last checkpoint, which includes a pass over all rows for the fingerprint.",
         table(["", *(f"{size:,} MB" for size in STEPS)], zip(names, *columns, strict=True)),
     )
 

@@ -1,4 +1,4 @@
-"""Calibrated estimates against measurements, on jobs that the calibration has not seen. About 8 minutes."""
+"""Calibrated estimates against measurements, on jobs that the calibration has not seen. About 9 minutes."""
 
 import contextlib
 import io
@@ -24,7 +24,9 @@ from planner.specs import Cluster
 from tests.support.runs import SHARDWISE, Case
 
 #: One run's time varies by a tenth on a shared machine, so it takes many to tell plans apart that differ by less.
-ROUNDS, STEPS = 9, 14
+ROUNDS = 7
+#: The estimate is of a run's usual step. Its first dozen steps take up to a seventh longer.
+STEPS = 100
 DCN = {"use": "dcn_v2", "args": {"top": [256, 128], "cross_rank": 64}}
 FM = {"use": "deepfm", "args": {"top": [400, 400]}}
 #: Tables, model, global batch, workers.
@@ -113,7 +115,9 @@ def main() -> None:
             f"The estimates use a profile from a `shardwise calibrate` that took {calibration_s:.0f} s. Jobs run on "
             "two workers unless stated. The errors of the estimates are for the plan that the planner chose. A step "
             f"time is the median of {ROUNDS} interleaved runs of {STEPS} steps, and identical plans share their runs. "
-            "Memory is each worker's peak resident size, minus its size after warm-up.",
+            "Memory is each worker's peak resident size, minus its size after warm-up. On a shared machine, the "
+            "estimates of two calibrations can differ by a sixth. Plans whose estimates are closer than their errors "
+            "may be ranked wrongly.",
             table(header, [row(Path(folder, str(number)), profile, name) for number, name in enumerate(JOBS)]),
         )
 
