@@ -39,7 +39,8 @@ def assert_scores_agree(graphs, model, rows=ROWS):
     expected = model.predict(rows).reshape(len(rows), -1)
     assert expected.std() > 1e-4
     np.testing.assert_allclose(graphs.run(rows), expected, rtol=0, atol=1e-5)
-    np.testing.assert_allclose(graphs.run(rows[-1:]), expected[-1:], rtol=0, atol=1e-5)
+    alone = dict.fromkeys(rows[0]) | rows[-1]  # each column must be in some row, if only as null
+    np.testing.assert_allclose(graphs.run([alone]), expected[-1:], rtol=0, atol=1e-5)
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +60,7 @@ def test_the_example_gives_the_scores_of_predict_without_torch_ray_or_shardwise(
         "table-2.safetensors",
     }
     model = shardwise.load(exported(din, "model"))
-    assert_scores_agree(score_onnx.Model(folder), model, ROWS[:-1])
+    assert_scores_agree(score_onnx.Model(folder), model)
     forbid = "import runpy, sys; sys.modules.update(dict.fromkeys(['torch', 'ray', 'shardwise', 'orchestrator']))"
     script = f"{forbid}; runpy.run_path({str(ROOT / 'examples' / 'score_onnx.py')!r}, run_name='__main__')"
     lines = "\n".join(map(json.dumps, ROWS[:5]))
@@ -79,7 +80,7 @@ def test_the_example_gives_the_scores_of_predict_without_torch_ray_or_shardwise(
 def test_quantized_tables_in_the_graph_and_beside_it(din, file_format, quantize):
     graphs = portable(din, file_format, quantize=quantize, graph_table_bytes=5_000)
     assert list(graphs.stored) == ["tags"]
-    assert_scores_agree(graphs, shardwise.load(exported(din, quantize, quantize=quantize)), ROWS[:-1])
+    assert_scores_agree(graphs, shardwise.load(exported(din, quantize, quantize=quantize)))
 
 
 @pytest.mark.soak
