@@ -51,23 +51,27 @@ def peer_stalls(rank: int, job_file: Path) -> dict[str, list[float]]:
     return stalls_s
 
 
-def load_s(case: Case, manifest: Manifest) -> float:
+def load_s(case: Case, manifest: Manifest) -> tuple[float, float]:
+    """The time to touch the rows' memory for the first time, and then to load them.
+
+    A virtual machine may hand free memory back to its host within seconds. The first touch of such memory takes several
+    times as long as the load, and in one figure it would count against whichever side happens to follow a pause.
+    """
     for path in case.run_dir.rglob("*.safetensors"):
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     specs = table_specs(manifest.origin.job)
     plan = Plan(1, {spec.name: Placement.whole(spec.rows, 0) for spec in specs})
     arena, wanted = Arena(specs), plan.held_by(0).values()
-    # A virtual machine may hand free memory back to its host within seconds. The first touch of such memory can take
-    # several times as long as the load, and would fall on whichever side happens to follow a pause.
+    began_at = time.perf_counter()
     for rows in wanted:
         arena.claim(rows)
         for values in arena.view(rows).values():
             values.fill(0)
-    began_at = time.perf_counter()
+    touched_at = time.perf_counter()
     (source,) = by_rank(CheckpointRef(case.store.location, manifest), plan)
     fill(source, 0, arena.tables, wanted, arena.put)
-    return time.perf_counter() - began_at
+    return touched_at - began_at, time.perf_counter() - touched_at
 
 
 def changed_bytes(case: Case, manifest: Manifest, since: int) -> int:
@@ -91,7 +95,8 @@ def measure(folder: Path, megabytes: int) -> list[str]:
     longest = max(manifests, key=lambda manifest: sum(layer.bytes for layer in manifest.deltas))
     base = next(one.base for one in manifests if one.base)
     sides = [longest.model_copy(update={"base": base, "deltas": deltas}) for deltas in (longest.deltas, ())]
-    chain_s, base_s = zip(*([load_s(case, side) for side in sides] for _ in range(5)), strict=True)
+    touches_s, loads_s = zip(*(load_s(case, side) for side in sides * 5), strict=True)
+    chain_s, base_s = loads_s[::2], loads_s[1::2]
     stalls_s = [save["stall_s"] for save in saves]
 
     shutil.rmtree(case.run_dir)
@@ -103,6 +108,7 @@ def measure(folder: Path, megabytes: int) -> list[str]:
         *(spread([1e3 * stall_s for stall_s in found], "ms") for found in theirs.values()),
         f"1/{best_s / statistics.median(stalls_s):.0f}",
         spread(written, "times"),
+        spread(touches_s),
         spread(base_s),
         f"{spread(chain_s)}, {len(longest.deltas)} deltas",
         f"{statistics.median(chain_s) / statistics.median(base_s):.2f} times",
@@ -117,7 +123,7 @@ def main() -> None:
             print(columns[-1], flush=True)
     names = ["Stall", "`dcp.save`", "`dcp.async_save`", "Stall over the better of the two"]
     names += ["Bytes of a delta over those of its rows and the dense state"]
-    names += ["Loading a base", "Loading the longest chain", "The chain over the base"]
+    names += ["Touching the memory first", "Loading a base", "Loading the longest chain", "The chain over the base"]
     publish(
         "Checkpoints",
         "checkpoints",

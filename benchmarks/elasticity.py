@@ -133,7 +133,8 @@ def main() -> None:
             "{:.2f}",
         ),
         table(["Training stands still when", "Shardwise", "Peer", "Ratio"], rows),
-        "The next table shows resizes between 2 and 3 workers, for two sizes of the tables.",
+        "The next table shows requested resizes between 2 and 3 workers, without checkpoints. Its pause is the "
+        "`pause_s` of the run's `resized` events, and not the gap between two steps.",
         table(
             ["Tables", "Moved", "Pause"],
             [

@@ -1,13 +1,15 @@
-"""Calibrated estimates against measurements, on jobs that the calibration has not seen. About 9 minutes."""
+"""Calibrated estimates against measurements, on jobs that the calibration has not seen. About 10 minutes."""
 
 import contextlib
 import io
+import math
 import shutil
 import statistics
 import subprocess
 import tempfile
 import time
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -15,12 +17,12 @@ from unittest import mock
 from benchmarks.harness import DLRM, Shape, publish, table, tables_of, write_job
 from benchmarks.peers import torchrec_planner
 from orchestrator.checkpoint.history import History
-from orchestrator.job.hardware import hardware_of
 from orchestrator.prepare import run_spec
 from planner import search
-from planner.cost import Costs
+from planner.cost import Costs, Estimate
+from planner.hardware import Hardware
 from planner.plan import Plan
-from planner.specs import Cluster
+from planner.specs import Cluster, Workload
 from tests.support.runs import SHARDWISE, Case
 
 #: One run's time varies by a tenth on a shared machine, so it takes many to tell plans apart that differ by less.
@@ -40,23 +42,45 @@ JOBS: dict[str, tuple[list[Shape], dict[str, Any], int, int]] = {
 }
 
 
-def rivals(case: Case, workers: int) -> dict[str, Plan]:
-    job = case.job(workers)
-    workload, hardware = run_spec.check(job, History(case.store, print)).workload, hardware_of(job)
-    assert hardware is not None
-    cluster = Cluster.uniform(hardware, workers, 2**33)
+@dataclass(frozen=True)
+class Result:
+    """What was measured of one job."""
+
+    workload: Workload
+    chosen: Plan
+    #: The median step of each rival plan.
+    step_s: dict[str, float]
+    memory_errors: list[float]
+
+
+def calibrate(profile: Path) -> tuple[Hardware, float]:
+    began_at = time.perf_counter()
+    subprocess.run([*SHARDWISE, "calibrate", "-o", str(profile)], check=True)
+    print(profile.read_text())
+    return Hardware.loads(profile.read_text()), time.perf_counter() - began_at
+
+
+def cluster_of(hardware: Hardware, workers: int) -> Cluster:
+    return Cluster.uniform(hardware, workers, 2**33)
+
+
+def estimate(workload: Workload, cluster: Cluster, plan: Plan) -> Estimate:
+    costs = Costs(workload, cluster)
+    return costs.estimate(costs.places_of(plan))
+
+
+def rivals(workload: Workload, cluster: Cluster) -> dict[str, Plan]:
     plans = {}
     for name, pin in (("chosen", None), ("table-wise", "table_wise"), ("row-wise", "row_wise")):
         pinned = replace(workload, tables=tuple(replace(spec, pin=pin) for spec in workload.tables))
         plans[name] = search.find_plan(pinned, cluster).plan
     plans["TorchRec"] = torchrec_planner.plan(workload, cluster)[0]
-    return plans if workers > 1 else dict.fromkeys(plans, plans["chosen"])
+    return plans if cluster.workers > 1 else dict.fromkeys(plans, plans["chosen"])
 
 
 def measure(case: Case, plan: Plan) -> dict[str, Any]:
-    def forced(workload: Any, cluster: Cluster, _: Any) -> Any:
-        costs = Costs(workload, cluster)
-        return costs.estimate(costs.places_of(plan))
+    def forced(workload: Workload, cluster: Cluster, _: Any) -> Estimate:
+        return estimate(workload, cluster, plan)
 
     shutil.rmtree(case.run_dir, ignore_errors=True)
     with mock.patch.object(search, "find_plan", forced), contextlib.redirect_stdout(io.StringIO()):
@@ -64,13 +88,15 @@ def measure(case: Case, plan: Plan) -> dict[str, Any]:
     return case.events("measured")[-1]
 
 
-def row(folder: Path, profile: Path, name: str) -> tuple[str, ...]:
+def measure_job(folder: Path, profile: Path, name: str) -> Result:
     shapes, model, batch, workers = JOBS[name]
     case = Case(folder)
     case.file = write_job(
         folder, shapes, STEPS * batch, model=model, train={"global_batch": batch}, workers={"profile": str(profile)}
     )
-    plans = rivals(case, workers)
+    workload = run_spec.check(case.job(workers), History(case.store, print)).workload
+    cluster = cluster_of(Hardware.loads(profile.read_text()), workers)
+    plans = rivals(workload, cluster)
     runs: dict[str, list[dict[str, Any]]] = {repr(plan): [] for plan in plans.values()}
     for _ in range(ROUNDS):
         for key, plan in {repr(plan): plan for plan in plans.values()}.items():
@@ -84,42 +110,46 @@ def row(folder: Path, profile: Path, name: str) -> tuple[str, ...]:
         for one in chosen
         for predicted, measured in zip(one["predicted_memory_bytes"], one["measured_memory_bytes"], strict=True)
     ]
+    # The estimates that `row` makes must be those that a run makes.
+    assert math.isclose(
+        chosen[0]["predicted_step_s"], estimate(workload, cluster, plans["chosen"]).step_s, rel_tol=1e-3
+    )
+    return Result(workload, plans["chosen"], step_s, memory)
+
+
+def row(name: str, result: Result, profiles: Sequence[Hardware]) -> tuple[str, ...]:
+    step_s, plan = result.step_s, result.chosen
+    estimates = [estimate(result.workload, cluster_of(hardware, plan.workers), plan) for hardware in profiles]
+    step_errors = [one.step_s / step_s["chosen"] - 1 for one in estimates]
     return (
         name,
-        f"{chosen[0]['predicted_step_s'] / step_s['chosen'] - 1:+.0%}",
-        f"{min(memory):+.0%} to {max(memory):+.0%}",
+        *(f"{min(errors):+.0%} to {max(errors):+.0%}" for errors in (step_errors, result.memory_errors)),
         *(f"{seconds * 1e3:.1f}" for seconds in step_s.values()),
         f"{step_s['chosen'] / min(step_s.values()) - 1:+.0%}",
     )
 
 
 def main() -> None:
+    results = {}
     with tempfile.TemporaryDirectory() as folder:
-        profile, began_at = Path(folder, "profile.json"), time.perf_counter()
-        subprocess.run([*SHARDWISE, "calibrate", "-o", str(profile)], check=True)
-        calibration_s = time.perf_counter() - began_at
-        print(profile.read_text())
-        header = [
-            "Job",
-            "Step estimate",
-            "Memory estimate",
-            "Chosen, ms",
-            "Table-wise",
-            "Row-wise",
-            "TorchRec's",
-            "Chosen, over the best",
-        ]
-        publish(
-            "The planner's estimates",
-            "estimates",
-            f"The estimates use a profile from a `shardwise calibrate` that took {calibration_s:.0f} s. Jobs run on "
-            "two workers unless stated. The errors of the estimates are for the plan that the planner chose. A step "
-            f"time is the median of {ROUNDS} interleaved runs of {STEPS} steps, and identical plans share their runs. "
-            "Memory is each worker's peak resident size, minus its size after warm-up. On a shared machine, the "
-            "estimates of two calibrations can differ by a sixth. Plans whose estimates are closer than their errors "
-            "may be ranked wrongly.",
-            table(header, [row(Path(folder, str(number)), profile, name) for number, name in enumerate(JOBS)]),
-        )
+        profile = Path(folder, "profile.json")
+        calibrations = [calibrate(profile)]
+        for number, name in enumerate(JOBS):
+            results[name] = measure_job(Path(folder, str(number)), profile, name)
+            if number % 3 == 2:
+                calibrations.append(calibrate(Path(folder, f"profile-{number}.json")))
+    profiles, calibrations_s = zip(*calibrations, strict=True)
+    header = ["Job", "Step estimate", "Memory estimate", "Chosen, ms", "Table-wise", "Row-wise", "TorchRec's"]
+    publish(
+        "The planner's estimates",
+        "estimates",
+        f"`shardwise calibrate` ran {len(profiles)} times, before, between and after the jobs, and took at most "
+        f"{max(calibrations_s):.0f} s. The planner chose its plan with the first profile. The errors are for that "
+        "plan, and those of the step are the range over all profiles. Jobs run on two workers unless stated. A step "
+        f"time is the median of {ROUNDS} interleaved runs of {STEPS} steps, and identical plans share their runs. "
+        "Memory is each worker's peak resident size, minus its size after warm-up.",
+        table([*header, "Chosen, over the best"], [row(name, result, profiles) for name, result in results.items()]),
+    )
 
 
 if __name__ == "__main__":

@@ -168,7 +168,7 @@ def publish_results(results: dict[tuple[str, int, int], Result]) -> None:
         "and the tuned peer's. The model is DLRM with 26 tables of 100,000 to 1,000,000 rows (MLPerf's are cut to a "
         f"million) and MLPs of 512-256-dim and 512-256-1. The batch is 2,048, and all sides repeat {SAMPLES:,} "
         "samples. With one id a feature, fewer rows therefore change between checkpoints than on a real log. Each "
-        "worker has one core.",
+        "worker has one core. Only the last column has microbatches, and it runs the user's model.",
         "Shardwise runs as `shardwise train` on Ray, and shuffles from its cache of the data. Its time includes the "
         "default checkpoints, of which at least one falls in the minute. With one worker, the driver and Ray have the "
         "other core. The peers have the user's model and their batches in memory, and save nothing. The stock one is "
