@@ -175,7 +175,8 @@ def publish_results(results: dict[tuple[str, int, int], Result]) -> None:
         "a `DistributedModelParallel` loop. The tuned one adds `TrainPipelineSparseDist`, a fused Adam, an allocator "
         "that keeps freed memory, and `torch.compile` where a trial found it faster. The peers' minute is spread "
         "before, between and after Shardwise's runs, because the machine's own speed drifts. All sides' losses agree "
-        f"to 1e-4 at step {WARM_STEPS}, which is before any compiling.",
+        f"to 1e-4 at step {WARM_STEPS}, which is before any compiling. Each case is measured once, and on a shared "
+        "machine a ratio can differ by 0.3 from one day to another.",
         bars("speed", "The built-in dlrm's speed, in times the stock peer's", gains, "{:.2f}"),
         table([*case_header, "Stock", "Tuned", "Built-in `dlrm`", "User's model", "With 8 microbatches"], speeds),
         "The next table is for the built-in model. The machine's limit is the time of the dense products alone, plus "
