@@ -54,8 +54,8 @@ def peer_stalls(rank: int, job_file: Path) -> dict[str, list[float]]:
 def load_s(case: Case, manifest: Manifest) -> tuple[float, float]:
     """The time to touch the rows' memory for the first time, and then to load them.
 
-    A virtual machine may hand free memory back to its host within seconds. The first touch of such memory takes several
-    times as long as the load, and in one figure it would count against whichever side happens to follow a pause.
+    A virtual machine may hand free memory back to its host within seconds. The first touch of such memory can take
+    longer than the load, and in one figure it would count against whichever side happens to follow a pause.
     """
     for path in case.run_dir.rglob("*.safetensors"):
         with path.open("rb") as file:
